@@ -1,0 +1,1 @@
+"""The tables of models and datasets, and the commands that use them."""

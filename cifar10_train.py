@@ -1,0 +1,252 @@
+"""Trains a network, and runs the other commands. See `python cifar10_train.py --help`."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import hyper_parameters
+from cifar10_app import command_line, messages, restore
+from cifar10_app.classifier import classify_array
+from cifar10_app.evaluate import evaluate
+from cifar10_app.export import export
+from cifar10_app.feed import Feed, Score
+from cifar10_app.models import Mode
+from cifar10_app.plan import Plan, agree_on_plan, trained_names
+from cifar10_app.predict import predict
+from hyper_parameters import UserError, resolve
+from trainkit import distribute, layers, optimizers, variables
+from trainkit.console import note
+from trainkit.data.batches import Batch, prefetched
+from trainkit.history import History
+from trainkit.reporter import Reporter
+from trainkit.run import MILESTONE_STEPS, Run, diverged
+from trainkit.runtime import compute_dtype, tf
+from trainkit.signals import Stopped, StopRequest
+
+AUX_LOSS_WEIGHT = 0.4
+
+
+class Train:
+    """Trains and tests with the values that FLAGS has at the time of each call."""
+
+    def train(self) -> None:
+        """Trains into logs_<version>/, or continues the run that is there."""
+        settings = resolve()
+        with distribute.Cluster(settings) as cluster, contextlib.ExitStack() as stack:
+            with cluster.together():
+                run = stack.enter_context(Run(settings.version)) if cluster.is_chief else None
+            plan = agree_on_plan(cluster, run)
+            if plan.first_step >= plan.schedule.steps:
+                messages.already_finished(plan)
+                return
+            self.build_train_validation_graph(plan, cluster)
+            messages.announce(plan, cluster)
+            self.feed = Feed(plan, cluster, self.vali_images, self.vali_outputs)
+            self._loop(run)
+
+    def _loop(self, run: Run | None) -> None:
+        """Steps, validates, reports and saves. Only the chief has a `run` to write to."""
+        plan, cluster, settings = self.plan, self.cluster, self.plan.settings
+        steps = range(plan.first_step, plan.schedule.steps)
+        history = History(plan.state, settings.train_ema_decay)
+        reporter = Reporter(plan.schedule, steps.start, plan.dataset.validation_name)
+        if run:
+            run.begin(steps.start, plan.description, history, cluster.graph)
+
+        def report(step: int, score: Score, activations: bytes = b"") -> None:
+            closing = step == steps.stop
+            scalars = history.add_row(step, error, score.loss, score.error, closing=closing) | {
+                "learning_rate": plan.schedule.learning_rate(step),
+                "train_loss": loss,
+                "train_top1_error": error,
+                "val_loss": score.loss,
+                "val_top1_error": score.error,
+                **({"full_validation_error": score.error} if score.is_full else {}),
+            }
+            reporter.report(step, scalars)
+            if run:
+                run.record(step, scalars, activations)
+
+        with reporter, StopRequest() as stop:
+            for step, batch in zip(steps, prefetched(self.feed.batches.at, steps), strict=True):
+                is_report_step = step % settings.report_freq == 0
+                if is_report_step:
+                    score = self.feed.validate(step, full=settings.is_full_validation)
+                    activations = self.summarize(step, batch) if run else b""
+
+                loss, error = self.step(step, batch)
+                if not math.isfinite(loss):
+                    raise diverged(f"the loss is {loss} at step {step}")
+                history.add_step(step, loss, error)
+                reporter.step_done(step)
+                if is_report_step:
+                    report(step, score, activations)
+
+                if step == steps[-1]:
+                    break  # The last checkpoint waits for the last validation.
+                signal = max(cluster.gather_numbers(stop.received))
+                is_kept = bool(signal) or step % MILESTONE_STEPS == 0
+                if run and (is_kept or run.seconds_since_save() >= settings.checkpoint_secs):
+                    run.save(step, variables.read_all(cluster.session), timed=not is_kept)
+                if signal:
+                    note(
+                        f"Stopped and saved after step {step:,}. The same command continues the run."
+                    )
+                    raise Stopped(signal)
+
+            score = self.feed.validate(steps.stop, full=True)
+            if not math.isfinite(score.loss):
+                raise diverged(f"the validation loss is {score.loss} after the last step")
+            report(steps.stop, score)
+        if run:
+            run.draw_curves()
+            checkpoint = run.save(steps[-1], variables.read_all(cluster.session), timed=False)
+            messages.conclude(plan, score.error, checkpoint)
+
+    def step(self, step: int, batch: Batch) -> tuple[float, float]:
+        """Runs one update. Returns the batch's loss and error from before it."""
+        loss, error = self.cluster.session.run(self.train_op, self._feeds(step, batch))[0]
+        return float(loss), float(error)
+
+    def summarize(self, step: int, batch: Batch) -> bytes:
+        if self.summary_op is None:
+            return b""
+        return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
+
+    def _feeds(self, step: int, batch: Batch) -> dict[tf.Tensor, Any]:
+        feeds: dict[tf.Tensor, Any] = {
+            self.step_placeholder: step,
+            self.lr_placeholder: self.plan.schedule.learning_rate(step),
+            self.size_placeholder: self.plan.schedule.image_size(step),
+        }
+        for placeholders, values in zip(zip(*self.replica_inputs, strict=True), batch, strict=True):
+            feeds.update(zip(placeholders, np.split(values, len(placeholders)), strict=True))
+        return feeds
+
+    def build_train_validation_graph(self, plan: Plan, cluster: distribute.Cluster) -> None:
+        """Builds the network for validation, and again on each replica for training."""
+        self.plan, self.cluster = plan, cluster
+        net, strategy = plan.architecture, cluster.strategy
+        self.step_placeholder = tf.placeholder(tf.int64, [], "step")
+        self.lr_placeholder = tf.placeholder(tf.float32, [], "learning_rate")
+        self.size_placeholder = tf.placeholder(tf.int32, [], "image_size")
+        self.replica_inputs: list[tuple[tf.Tensor, tf.Tensor]] = []
+
+        freeze = variables.train_only(trained_names(net, plan.settings))
+        with strategy.scope():
+            with tf.variable_scope(tf.get_variable_scope(), custom_getter=freeze):
+                results = strategy.run(self._replica_step)
+            self.train_op = strategy.experimental_local_results(results)
+            self.summary_op = None if plan.settings.trains_head_only else tf.summary.merge_all()
+            with tf.name_scope("validation"):
+                self.vali_images = net.placeholder()
+                self.vali_outputs = net.build(net.prepare(self.vali_images), Mode(reuse=True))
+            variables.assign_all(cluster.session, plan.state)
+
+    def _replica_step(self) -> tf.Tensor:
+        """One replica's part of a step. Returns the whole batch's loss and error."""
+        net, settings, replicas = (
+            self.plan.architecture,
+            self.plan.settings,
+            self.cluster.num_replicas,
+        )
+        replica = distribute.replica_index()
+        images = net.placeholder(settings.train_batch_size // replicas)
+        labels = tf.placeholder(tf.int32, images.shape[:1], "labels")
+        mode = Mode(
+            layers.Statistics("update"),
+            training=True,
+            weight_decay=settings.weight_decay,
+            dtype=compute_dtype(settings.precision),
+            dropout_seed=tf.stack([settings.seed * replicas + replica, self.step_placeholder]),
+        )
+        size = self.size_placeholder if settings.small_images else None
+        outputs = net.build(net.prepare(images, size), mode)
+        self.replica_inputs.append(
+            (outputs.features if settings.trains_head_only else images, labels)
+        )
+
+        loss = self.loss(outputs.logits, labels, settings.label_smoothing)
+        if outputs.aux_logits is not None and not settings.trains_head_only:
+            loss += AUX_LOSS_WEIGHT * self.loss(
+                outputs.aux_logits, labels, settings.label_smoothing
+            )
+        # Replicas' losses and gradients are summed, so just one of them adds the weight decay.
+        decay = (
+            tf.losses.get_regularization_losses() if replica == 0 and settings.weight_decay else []
+        )
+        loss = tf.add_n([loss / replicas, *decay])
+        error = self.top_k_error(outputs.logits, labels, 1) / replicas
+
+        weights = tf.trainable_variables()
+        *gradients, totals = distribute.sum_over_replicas(
+            [*tf.gradients(loss, weights), tf.stack([loss, error])]
+        )
+        updates = optimizers.apply(settings.optimizer, weights, gradients, self.lr_placeholder)
+        with tf.control_dependencies(updates + tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+            return tf.identity(totals)
+
+    def test(self, test_image_array: np.ndarray) -> np.ndarray:
+        """Returns the softmax probabilities of --test_ckpt_path, or of the run's newest checkpoint.
+
+        Takes any number of whitened NHWC images. Every model also takes them raw, as uint8.
+        """
+        settings = resolve()
+        return classify_array(restore.load_for_use(settings), test_image_array, settings)
+
+    def loss(self, logits: tf.Tensor, labels: tf.Tensor, label_smoothing: float = 0) -> tf.Tensor:
+        """The mean cross-entropy."""
+        classes = logits.shape[-1]
+        targets = tf.one_hot(tf.cast(labels, tf.int32), classes)
+        targets = targets * (1 - label_smoothing) + label_smoothing / classes
+        losses = tf.nn.softmax_cross_entropy_with_logits_v2(targets, logits)
+        return tf.reduce_mean(losses, name="cross_entropy")
+
+    def top_k_error(self, predictions: tf.Tensor, labels: tf.Tensor, k: int) -> tf.Tensor:
+        """The share of labels outside the top k. Unlike in tf.nn.in_top_k, a tie or NaN is wrong."""
+        own = tf.gather(predictions, tf.cast(labels, tf.int32), batch_dims=1)[:, None]
+        rank = tf.reduce_sum(tf.cast(~(predictions < own), tf.int32), axis=1)
+        wrong = (rank > k) | tf.reduce_any(tf.is_nan(predictions), axis=1)
+        return tf.reduce_mean(tf.cast(wrong, tf.float32))
+
+
+def _run_command(arguments: Sequence[str]) -> None:
+    command, paths = command_line.parse(arguments)
+    if command == "train":
+        Train().train()
+    elif command == "eval":
+        evaluate(resolve())
+    elif command == "predict":
+        predict(resolve(), paths or [hyper_parameters.test_dir])
+    elif command == "export":
+        export(resolve())
+    else:
+        print(command_line.help_text())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command line, and returns its exit status. FLAGS is left as it was."""
+    try:
+        with command_line.flags_restored():
+            _run_command(sys.argv[1:] if arguments is None else arguments)
+    except distribute.WorkerLost as error:
+        note(str(error))
+        os._exit(1)
+    except BrokenPipeError:  # As after `predict | head`. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (UserError, OSError, MemoryError, tf.errors.ResourceExhaustedError) as error:
+        note(command_line.error_text(error))
+        return 1
+    except KeyboardInterrupt as interrupt:
+        return interrupt.exit_status if isinstance(interrupt, Stopped) else 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

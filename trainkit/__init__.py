@@ -1,0 +1,1 @@
+"""Parts of training that know no particular network."""

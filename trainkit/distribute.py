@@ -1,0 +1,205 @@
+"""One device, several local devices, or several workers, behind one interface."""
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parameters import Settings, UserError
+from trainkit.checkpoints import Arrays
+from trainkit.console import note
+from trainkit.runtime import gpu_count, session_config, tf
+
+# A collective op has one fixed size. Flags use the small one, and weights the large one.
+_CHUNK_WORDS = (1024, 2**20)
+
+
+class WorkerLost(UserError):
+    """Another worker does not answer. TensorFlow's server cannot shut down after that."""
+
+
+class Cluster:
+    """Owns the graph, the strategy and the session of a training run."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._resolver = _read_tf_config()
+        self.num_workers, self.worker = 1, 0
+        if self._resolver:
+            spec = self._resolver.cluster_spec().as_dict()
+            chiefs = len(spec.get("chief", ()))
+            self.num_workers = chiefs + len(spec.get("worker", ()))
+            self.worker = self._resolver.task_id + chiefs * (self._resolver.task_type == "worker")
+        self.is_chief = self.worker == 0
+
+    def __enter__(self) -> "Cluster":
+        with contextlib.ExitStack() as stack:
+            self.graph = stack.enter_context(tf.Graph().as_default())
+            config, target = session_config(), ""
+            if self._resolver:
+                self.strategy, config, target = self._join_workers(self._resolver, config)
+                self._sums = [self._build_sum(words) for words in _CHUNK_WORDS]
+            else:
+                self.strategy = _local_strategy(self._settings.num_replicas, config)
+            self.session = stack.enter_context(tf.Session(target, config=config))
+            self._cleanup = stack.pop_all()
+        self.num_replicas: int = self.strategy.num_replicas_in_sync
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._resolver and isinstance(error, _CONNECTION_ERRORS):
+            raise WorkerLost(
+                "Another worker has stopped, or did not answer within "
+                f"--worker_timeout_secs={self._settings.worker_timeout_secs}.\n"
+                "Start all workers again to continue from the last checkpoint."
+            ) from error
+        self._cleanup.close()
+
+    def _join_workers(self, resolver: Any, config: tf.ConfigProto) -> tuple[Any, Any, str]:
+        if self._settings.num_replicas != 1:
+            raise UserError("--num_replicas is for one process. With TF_CONFIG, leave it out.")
+        strategy = tf.distribute.experimental.MultiWorkerMirroredStrategy(cluster_resolver=resolver)
+        config = strategy.update_config_proto(config)
+        config.operation_timeout_in_ms = 1000 * self._settings.worker_timeout_secs
+        spec, job, task = resolver.cluster_spec(), resolver.task_type, resolver.task_id
+        address = spec.task_address(job, task)
+        try:
+            self._server = tf.distribute.Server(spec, job, task, "grpc", config)
+        except tf.errors.OpError as error:
+            raise UserError(f"Cannot listen on {address}, from TF_CONFIG. Is it in use?") from error
+        note(f"Worker {self.worker} of {self.num_workers}, on {address}. Waiting for the others.")
+        return strategy, config, self._server.target
+
+    def describe(self) -> str:
+        device = "GPU" if gpu_count() else "CPU"
+        if self.num_workers > 1:
+            return f"{self.num_workers} workers ({device})"
+        return (
+            f"the {device}" if self.num_replicas == 1 else f"{self.num_replicas} {device} replicas"
+        )
+
+    def share_of(self, batch_size: int) -> slice:
+        """The rows of a batch that this worker prepares."""
+        if batch_size % self.num_replicas:
+            raise UserError(
+                f"{self.num_replicas} replicas cannot share --train_batch_size={batch_size} evenly."
+            )
+        rows = batch_size // self.num_workers
+        return slice(self.worker * rows, (self.worker + 1) * rows)
+
+    # Talk between workers. All must make the same calls in the same order. With one, they are free.
+
+    def _build_sum(self, words: int) -> tuple[tf.Tensor, tf.Tensor]:
+        chunk = tf.placeholder(tf.int64, [words])
+        replicas_here = len(self.strategy.extended.worker_devices)
+
+        def add() -> tf.Tensor:
+            mine = chunk if replica_index() % replicas_here == 0 else tf.zeros_like(chunk)
+            return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(mine))
+
+        return chunk, tf.identity_n(
+            self.strategy.experimental_local_results(self.strategy.run(add))
+        )
+
+    def merge(self, array: np.ndarray) -> np.ndarray:
+        """Joins arrays of one shape, exactly. Each element is zero on all workers but one."""
+        if self.num_workers == 1:
+            return array
+        is_small = array.nbytes <= 8 * 32 * _CHUNK_WORDS[0]
+        chunk, total = self._sums[0 if is_small else 1]
+        padded = array.tobytes() + bytes(-array.nbytes % (8 * chunk.shape[0]))
+        rows = np.frombuffer(padded, np.int64).reshape(-1, chunk.shape[0])
+        merged = b"".join(self.session.run(total, {chunk: row})[0].tobytes() for row in rows)
+        return np.frombuffer(merged, array.dtype, array.size).reshape(array.shape)
+
+    def gather_numbers(self, number: int) -> list[int]:
+        numbers = np.zeros(self.num_workers, np.int64)
+        numbers[self.worker] = number
+        return list(map(int, self.merge(numbers)))
+
+    def _gather_bytes(self, content: bytes) -> list[bytes]:
+        starts = np.cumsum([0, *self.gather_numbers(len(content))])
+        mine = bytes(starts[self.worker]) + content + bytes(starts[-1] - starts[self.worker + 1])
+        merged = self.merge(np.frombuffer(mine, np.uint8))
+        return [part.tobytes() for part in np.split(merged, starts[1:-1])]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every worker's value, through JSON. The chief's comes first."""
+        return [json.loads(part) for part in self._gather_bytes(json.dumps(value).encode())]
+
+    def from_chief(self, arrays: Arrays) -> Arrays:
+        if self.num_workers == 1:
+            return arrays
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        return dict(np.load(io.BytesIO(self._gather_bytes(buffer.getvalue())[0])))
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If any worker refuses inside this block, all of them stop with its message."""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            self.gather(str(error))
+            raise
+        for worker, message in enumerate(self.gather("")):
+            if message:
+                raise UserError(f"Worker {worker} stopped: {message}")
+
+
+_CONNECTION_ERRORS = (
+    tf.errors.UnavailableError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+)
+
+
+def _read_tf_config() -> Any:
+    """Returns None unless the user has described several workers."""
+    if not os.environ.get("TF_CONFIG", "").strip():
+        return None
+    try:
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        spec = resolver.cluster_spec()
+        if not spec:
+            return None
+        spec.task_address(resolver.task_type, resolver.task_id)
+        if set(spec.jobs) - {"chief", "worker"} or len(spec.as_dict().get("chief", ())) > 1:
+            raise ValueError("it may list workers and at most one chief, and no other jobs")
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"TF_CONFIG is not usable: {error}. See docs/distributed.md.") from error
+    return resolver if sum(map(spec.num_tasks, spec.jobs)) > 1 else None
+
+
+def _local_strategy(num_replicas: int, config: tf.ConfigProto) -> Any:
+    if num_replicas == 1:
+        return tf.distribute.get_strategy()  # TensorFlow places the graph on a GPU if it sees one.
+    if 0 < gpu_count() < num_replicas:
+        raise UserError(
+            f"--num_replicas={num_replicas} is more than the {gpu_count()} visible GPUs."
+        )
+    if gpu_count():
+        return tf.distribute.MirroredStrategy([f"/gpu:{index}" for index in range(num_replicas)])
+    config.device_count["CPU"] = num_replicas
+    devices = [f"/cpu:{index}" for index in range(num_replicas)]
+    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+
+
+def replica_index() -> int:
+    """Inside strategy.run: this replica's number among those of all workers."""
+    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+
+
+def sum_over_replicas(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Inside strategy.run. The tensors travel as one, because each message has a fixed cost."""
+    context = tf.distribute.get_replica_context()
+    if context.num_replicas_in_sync == 1:
+        return list(tensors)
+    total = context.all_reduce("SUM", tf.concat([tf.reshape(t, [-1]) for t in tensors], 0))
+    parts = tf.split(total, [t.shape.num_elements() for t in tensors])
+    return [tf.reshape(part, t.shape) for part, t in zip(parts, tensors, strict=True)]

@@ -1,0 +1,67 @@
+"""The operations that both networks share."""
+
+import dataclasses
+from typing import Any, Literal
+
+from trainkit.runtime import tf
+
+FEATURES = "pooled_features"  # A graph collection: each network adds the input of its head.
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """Where batch norm takes its mean and variance from.
+
+    batch: from the batch, and there are no moving statistics, as in the original ResNet.
+    update: from the batch, and tf.GraphKeys.UPDATE_OPS fold them into the moving statistics.
+    moving: from the moving statistics.
+    """
+
+    mode: Literal["batch", "update", "moving"]
+    # Slim's 0.9997 needs tens of thousands of steps to forget the initial values.
+    decay: float | tf.Tensor = 0.9
+
+
+def conv2d(x: tf.Tensor, filters: tf.Tensor, stride: int = 1, padding: str = "SAME") -> tf.Tensor:
+    """Convolves in the precision of `x`. The stored weights stay float32."""
+    return tf.nn.conv2d(x, tf.cast(filters, x.dtype), [1, stride, stride, 1], padding)
+
+
+def batch_norm(
+    x: tf.Tensor, channels: int, statistics: Statistics, *, epsilon: float, scale: bool
+) -> tf.Tensor:
+    """Fused batch norm, with its variables in the current scope. `scale` adds gamma."""
+
+    def variable(name: str, value: float, **options: Any) -> tf.Variable:
+        return tf.get_variable(
+            name, [channels], tf.float32, tf.constant_initializer(value), **options
+        )
+
+    beta = variable("beta", 0)
+    gamma = variable("gamma", 1) if scale else tf.ones([channels])
+    if statistics.mode == "batch":
+        return tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)[0]
+
+    # MEAN keeps the replicas' copies equal.
+    untrained = {"trainable": False, "aggregation": tf.VariableAggregation.MEAN}
+    moving = variable("moving_mean", 0, **untrained), variable("moving_variance", 1, **untrained)
+    is_frozen = not beta.trainable if isinstance(beta, tf.Variable) else True
+    if statistics.mode == "moving" or is_frozen:
+        return tf.nn.fused_batch_norm(x, gamma, beta, *moving, epsilon, is_training=False)[0]
+
+    normalized, *measured = tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
+    for average, value in zip(moving, measured, strict=True):
+        update = average.assign_sub((1 - statistics.decay) * (average - value))
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(update))
+    return normalized
+
+
+def l2_penalty(weight_decay: float) -> Any:
+    """A regularizer for tf.get_variable: weight_decay * sum(w**2) / 2."""
+    return lambda weights: weight_decay * tf.nn.l2_loss(weights)
+
+
+def mark_features(features: tf.Tensor) -> tf.Tensor:
+    """Marks where the body ends, so that a head can be trained on stored features."""
+    tf.add_to_collection(FEATURES, features)
+    return features

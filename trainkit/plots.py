@@ -1,0 +1,91 @@
+"""Pictures, as the bytes of a PNG file."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _figure(width: float, height: float, title: str) -> "Figure":
+    from matplotlib.figure import Figure  # Slow to import, and most commands draw nothing.
+
+    figure = Figure((width, height), dpi=130, layout="constrained")
+    figure.suptitle("\n".join(textwrap.wrap(_literal(title), int(width * 10))))
+    return figure
+
+
+def _literal(text: str, limit: int = 200) -> str:
+    """Matplotlib reads $...$ as a formula, and cannot draw a file name's undecodable bytes."""
+    text = text if len(text) <= limit else text[: limit - 1] + "…"
+    return text.encode(errors="replace").decode().replace("$", r"\$")
+
+
+def _png(figure: "Figure") -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def curves(rows: Sequence[tuple[int, float, float]], title: str) -> bytes:
+    figure = _figure(7, 4.2, title)
+    axes = figure.subplots()
+    steps, train, validation = np.reshape(rows, (-1, 3)).T
+    marker = "." if len(rows) < 50 else ""
+    axes.plot(steps, 100 * train, marker=marker, label="training (one batch)")
+    axes.plot(steps, 100 * validation, marker=marker, label="validation")
+    axes.set(xlabel="step", ylabel="top-1 error (%)", ylim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return _png(figure)
+
+
+def confusion_matrix(counts: np.ndarray, class_names: Sequence[str], title: str) -> bytes:
+    """Rows are true classes. Names are drawn for up to 100 classes, and counts for up to 20."""
+    classes = len(class_names)
+    side = min(max(5.5, 2 + 0.5 * classes), 15)
+    figure = _figure(side + 1, side, title)
+    axes = figure.subplots()
+    shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    # The gamma makes the few mistakes visible beside the diagonal.
+    from matplotlib.colors import PowerNorm
+
+    image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100))
+    figure.colorbar(image, shrink=0.7, label="% of the true class")
+    axes.set(xlabel="predicted class", ylabel="true class")
+    if classes <= 100:
+        names, size = [_literal(name, 24) for name in class_names], 10 if classes <= 20 else 7
+        axes.set_xticks(range(classes), names, rotation=60, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(classes), names)
+        axes.tick_params(labelsize=size)
+    if classes <= 20:
+        for (row, column), count in np.ndenumerate(counts):
+            colour = "white" if shares[row, column] > 40 else "black"
+            axes.text(column, row, str(count), ha="center", va="center", color=colour, size=9)
+    return _png(figure)
+
+
+def mistakes(
+    images: Sequence[np.ndarray], answers: Sequence[tuple[str, str, float]], title: str
+) -> bytes:
+    """Each answer is the true class, the predicted class and its probability."""
+    columns = min(max(len(images), 3), 6)
+    rows = max(-(-len(images) // columns), 1)
+    figure = _figure(
+        1.8 * columns, 2.05 * rows + 0.6, title if images else f"{title}: there are none"
+    )
+    cells = figure.subplots(rows, columns, squeeze=False).ravel()
+    for axes in cells:
+        axes.set_axis_off()
+    for axes, image, (true, predicted, probability) in zip(cells, images, answers, strict=False):
+        axes.imshow(image)
+        said = f"said {_literal(predicted, 14)} ({probability:.0%})"
+        axes.set_title(f"is {_literal(true, 22)}\n{said}", size=9)
+    return _png(figure)
