@@ -94,9 +94,7 @@ class Train:
                 if run and (is_kept or run.seconds_since_save() >= settings.checkpoint_secs):
                     run.save(step, variables.read_all(cluster.session), timed=not is_kept)
                 if signal:
-                    note(
-                        f"Stopped and saved after step {step:,}. The same command continues the run."
-                    )
+                    note(f"Saved after step {step:,}. The same command continues the run.")
                     raise Stopped(signal)
 
             score = self.feed.validate(steps.stop, full=True)
@@ -110,7 +108,7 @@ class Train:
 
     def step(self, step: int, batch: Batch) -> tuple[float, float]:
         """Runs one update. Returns the batch's loss and error from before it."""
-        loss, error = self.cluster.session.run(self.train_op, self._feeds(step, batch))[0]
+        loss, error = self.cluster.run(self.train_op, self._feeds(step, batch))[0]
         return float(loss), float(error)
 
     def summarize(self, step: int, batch: Batch) -> bytes:
@@ -208,7 +206,7 @@ class Train:
         return tf.reduce_mean(losses, name="cross_entropy")
 
     def top_k_error(self, predictions: tf.Tensor, labels: tf.Tensor, k: int) -> tf.Tensor:
-        """The share of labels outside the top k. Unlike in tf.nn.in_top_k, a tie or NaN is wrong."""
+        """The share of labels outside the top k. A tie or a NaN counts as wrong."""
         own = tf.gather(predictions, tf.cast(labels, tf.int32), batch_dims=1)[:, None]
         rank = tf.reduce_sum(tf.cast(~(predictions < own), tf.int32), axis=1)
         wrong = (rank > k) | tf.reduce_any(tf.is_nan(predictions), axis=1)

@@ -110,7 +110,7 @@ def residual_block(
     input_channel = input_layer.shape[-1]
     if output_channel not in (input_channel, 2 * input_channel):
         raise ValueError(
-            f"A block keeps or doubles its channels: {input_channel} cannot become {output_channel}."
+            f"A block keeps or doubles its {input_channel} channels, but got {output_channel}."
         )
     stride = output_channel // input_channel
 
@@ -136,7 +136,7 @@ def residual_block(
 def inference(
     input_tensor_batch: tf.Tensor, n: int, reuse: bool, *, options: Options = ORIGINAL
 ) -> tf.Tensor:
-    """Returns the logits of the ResNet with 6n+2 layers. `reuse` shares an earlier call's weights."""
+    """The logits of the ResNet with 6n+2 layers. `reuse` shares an earlier call's weights."""
     net = input_tensor_batch
     with tf.variable_scope("conv0", reuse=reuse):
         if options.fast:

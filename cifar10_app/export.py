@@ -67,7 +67,8 @@ def _write_saved_model(classifier: Classifier, path: Path) -> None:
 def _write_tflite(classifier: Classifier, path: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         _write_saved_model(classifier, Path(scratch) / "model")
-        converter = tf.lite.TFLiteConverter.from_saved_model(str(Path(scratch) / "model"))
+        # The v1 converter would drop the signature, which names the input and the output.
+        converter = tf.compat.v2.lite.TFLiteConverter.from_saved_model(str(Path(scratch) / "model"))
         path.write_bytes(converter.convert())
     # TFLite's own convention for files that go with a model: a zip archive at its end.
     with zipfile.ZipFile(path, "a") as archive:

@@ -17,9 +17,11 @@ def announce(plan: Plan, cluster: Cluster) -> None:
     parameters = sum(math.prod(variable.shape) for variable in tf.trainable_variables())
     frozen = " to train" if settings.recipe == "finetune" else ""
     note(
-        f"Training {plan.architecture.title}, {parameters:,} parameters{frozen}, as {settings.version}.\n"
-        f"Data: {dataset.title}, {len(dataset.class_names):,} classes, {len(dataset.train.labels):,} "
-        f"training and {len(dataset.validation.labels):,} {dataset.validation_name} images.\n"
+        f"Training {plan.architecture.title}, {parameters:,} parameters{frozen}, "
+        f"as {settings.version}.\n"
+        f"Data: {dataset.title}, {len(dataset.class_names):,} classes, "
+        f"{len(dataset.train.labels):,} training and "
+        f"{len(dataset.validation.labels):,} {dataset.validation_name} images.\n"
         f"{plan.schedule.steps:,} steps of {settings.train_batch_size} images, "
         f"in {compute_dtype(settings.precision).name}, on {cluster.describe()}."
     )

@@ -87,7 +87,7 @@ def _make_plan(run: Run, num_replicas: int) -> tuple[Plan, dict[str, Any]]:
         "architecture": dataclasses.asdict(architecture),
         "settings": settings.for_training(),
         "given": {k: v for k, v in settings.given.items() if k in settings.for_training()},
-        "data_dir": str(Path(settings.data_dir).expanduser().absolute()),
+        "data_dir": "" if settings.why_unused("data_dir") else _absolute(settings.data_dir),
         "fingerprint": dataset.fingerprint,
         "photos": dataset.photos,
         "replicas": num_replicas,
@@ -97,6 +97,10 @@ def _make_plan(run: Run, num_replicas: int) -> tuple[Plan, dict[str, Any]]:
         "inherits_architecture": bool(inherited["architecture"]),
     }
     return Plan(settings, dataset, architecture, state, description), inherited
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
 
 
 def _inheritance(
@@ -126,7 +130,8 @@ def _follow_plan(settings: Settings, description: dict[str, Any], state: Arrays)
         if settings.affects_result(name) or name in _SHARED_SETTINGS:
             raise UserError(
                 f"Workers must have the same settings, but {name} is "
-                f"{description['settings'][name]!r} on the chief and {getattr(settings, name)!r} here."
+                f"{description['settings'][name]!r} on the chief "
+                f"and {getattr(settings, name)!r} here."
             )
     settings = datasets.with_data_of_run(settings, description)
     dataset = datasets.load(settings, description["photos"])

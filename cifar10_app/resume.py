@@ -128,7 +128,8 @@ def check_data(restored: Restored, dataset: Dataset, settings: Settings, run: Ru
         what = "image_size" if dataset.class_names == net.class_names else "set of classes"
         raise UserError(
             f"{restored.checkpoint.source} was trained with another {what}. To start from its "
-            f"weights, use --init_from={restored.checkpoint.source} --version={run.unused_version()}."
+            f"weights, use --init_from={restored.checkpoint.source} "
+            f"--version={run.unused_version()}."
         )
     if description.get("fingerprint", dataset.fingerprint) != dataset.fingerprint:
         change = folder.describe_change(description["photos"], dataset.photos)

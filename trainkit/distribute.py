@@ -4,7 +4,9 @@ import contextlib
 import io
 import json
 import os
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -45,18 +47,14 @@ class Cluster:
                 self._sums = [self._build_sum(words) for words in _CHUNK_WORDS]
             else:
                 self.strategy = _local_strategy(self._settings.num_replicas, config)
-            self.session = stack.enter_context(tf.Session(target, config=config))
+            self.session = tf.Session(target, config=config)
+            if not self._resolver:  # Closing would wait for a lost worker.
+                stack.callback(self.session.close)
             self._cleanup = stack.pop_all()
         self.num_replicas: int = self.strategy.num_replicas_in_sync
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._resolver and isinstance(error, _CONNECTION_ERRORS):
-            raise WorkerLost(
-                "Another worker has stopped, or did not answer within "
-                f"--worker_timeout_secs={self._settings.worker_timeout_secs}.\n"
-                "Start all workers again to continue from the last checkpoint."
-            ) from error
+    def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
     def _join_workers(self, resolver: Any, config: tf.ConfigProto) -> tuple[Any, Any, str]:
@@ -64,7 +62,6 @@ class Cluster:
             raise UserError("--num_replicas is for one process. With TF_CONFIG, leave it out.")
         strategy = tf.distribute.experimental.MultiWorkerMirroredStrategy(cluster_resolver=resolver)
         config = strategy.update_config_proto(config)
-        config.operation_timeout_in_ms = 1000 * self._settings.worker_timeout_secs
         spec, job, task = resolver.cluster_spec(), resolver.task_type, resolver.task_id
         address = spec.task_address(job, task)
         try:
@@ -73,6 +70,29 @@ class Cluster:
             raise UserError(f"Cannot listen on {address}, from TF_CONFIG. Is it in use?") from error
         note(f"Worker {self.worker} of {self.num_workers}, on {address}. Waiting for the others.")
         return strategy, config, self._server.target
+
+    def run(self, fetches: Any, feeds: dict[tf.Tensor, Any]) -> Any:
+        """session.run, for ops that wait for the other workers."""
+        if self.num_workers == 1:
+            return self.session.run(fetches, feeds)
+        # TensorFlow's own operation_timeout_in_ms does not end the wait for an absent chief.
+        result: futures.Future[Any] = futures.Future()
+
+        def work() -> None:
+            try:
+                result.set_result(self.session.run(fetches, feeds))
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            return result.result(self._settings.worker_timeout_secs)
+        except (futures.TimeoutError, *_CONNECTION_ERRORS) as error:
+            raise WorkerLost(
+                "Another worker has stopped, or did not answer within "
+                f"--worker_timeout_secs={self._settings.worker_timeout_secs}.\n"
+                "Start all workers again to continue from the last checkpoint."
+            ) from error
 
     def describe(self) -> str:
         device = "GPU" if gpu_count() else "CPU"
@@ -113,7 +133,7 @@ class Cluster:
         chunk, total = self._sums[0 if is_small else 1]
         padded = array.tobytes() + bytes(-array.nbytes % (8 * chunk.shape[0]))
         rows = np.frombuffer(padded, np.int64).reshape(-1, chunk.shape[0])
-        merged = b"".join(self.session.run(total, {chunk: row})[0].tobytes() for row in rows)
+        merged = b"".join(self.run(total, {chunk: row})[0].tobytes() for row in rows)
         return np.frombuffer(merged, array.dtype, array.size).reshape(array.shape)
 
     def gather_numbers(self, number: int) -> list[int]:
@@ -154,6 +174,7 @@ class Cluster:
 _CONNECTION_ERRORS = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
+    tf.errors.FailedPreconditionError,  # A peer has been restarted.
     tf.errors.AbortedError,
     tf.errors.CancelledError,
 )
@@ -161,13 +182,13 @@ _CONNECTION_ERRORS = (
 
 def _read_tf_config() -> Any:
     """Returns None unless the user has described several workers."""
-    if not os.environ.get("TF_CONFIG", "").strip():
+    if os.environ.get("TF_CONFIG", "").strip() in ("", "{}"):
         return None
     try:
         resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
         spec = resolver.cluster_spec()
-        if not spec:
-            return None
+        if not spec or not resolver.task_type:
+            raise ValueError('it needs a "cluster" and a "task"')
         spec.task_address(resolver.task_type, resolver.task_id)
         if set(spec.jobs) - {"chief", "worker"} or len(spec.as_dict().get("chief", ())) > 1:
             raise ValueError("it may list workers and at most one chief, and no other jobs")
@@ -200,6 +221,10 @@ def sum_over_replicas(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     context = tf.distribute.get_replica_context()
     if context.num_replicas_in_sync == 1:
         return list(tensors)
-    total = context.all_reduce("SUM", tf.concat([tf.reshape(t, [-1]) for t in tensors], 0))
+    flat = tf.concat([tf.reshape(t, [-1]) for t in tensors], 0)
+    # Not all_reduce: its custom gradient searches the graph, and trips over mirrored variables.
+    total = context.merge_call(
+        lambda strategy, v: strategy.extended.reduce_to("SUM", v, v), (flat,)
+    )
     parts = tf.split(total, [t.shape.num_elements() for t in tensors])
     return [tf.reshape(part, t.shape) for part, t in zip(parts, tensors, strict=True)]

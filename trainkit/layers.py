@@ -45,8 +45,7 @@ def batch_norm(
     # MEAN keeps the replicas' copies equal.
     untrained = {"trainable": False, "aggregation": tf.VariableAggregation.MEAN}
     moving = variable("moving_mean", 0, **untrained), variable("moving_variance", 1, **untrained)
-    is_frozen = not beta.trainable if isinstance(beta, tf.Variable) else True
-    if statistics.mode == "moving" or is_frozen:
+    if statistics.mode == "moving" or not beta.trainable:  # A frozen layer keeps its statistics.
         return tf.nn.fused_batch_norm(x, gamma, beta, *moving, epsilon, is_training=False)[0]
 
     normalized, *measured = tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)

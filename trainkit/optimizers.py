@@ -63,7 +63,7 @@ def apply(
     """Creates a velocity for each variable, and returns the ops that update both."""
     updates = []
     for weights, gradient in zip(variables, gradients, strict=True):
-        name, zeros = weights.op.name + SLOT_SUFFIX, tf.zeros_initializer()
+        name, zeros = weights.name.removesuffix(":0") + SLOT_SUFFIX, tf.zeros_initializer()
         velocity = tf.get_variable(name, weights.shape, initializer=zeros, trainable=False)
         updates.append(_RULES[rule](weights, velocity, gradient, rate))
     return updates

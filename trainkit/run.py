@@ -36,7 +36,7 @@ class Run:
     def __enter__(self) -> "Run":
         if self._is_foreign():
             raise UserError(
-                f"{self.folder} holds the files of another program's run, and they stay as they are.\n"
+                f"{self.folder} holds another program's run, which stays as it is.\n"
                 f"To start a new run, add --version={self.unused_version()}. To continue that one, "
                 f"also add --is_use_ckpt --ckpt_path={self.folder}."
             )

@@ -92,7 +92,7 @@ def load_for_scoring(
 ) -> tuple[Photos, str]:
     """Returns the photos that eval scores, and what to call them. `run` is the model's split."""
     folders = _part_folders(Path(data_dir).expanduser())
-    name = next(name for name in ("test", "validation", "train") if name in folders)
+    name: str = next(name for name in ("test", "validation", "train") if name in folders)
     photos = _scan(folders[name])
     if name == "train":
         trained, held_out = _digests(run, "train"), _digests(run, "validation")
@@ -151,8 +151,8 @@ def _part_folders(root: Path) -> dict[str, Path]:
     if len(parts) == 1 and (strays := [f.name for f in others if f.name.lower() not in _PARTS]):
         [part] = parts.values()
         raise UserError(
-            f"It is unclear whether {part} is a class beside {listing(strays)}, or holds the classes. "
-            "If it is a class, rename it. Otherwise give it as --data_dir."
+            f"It is unclear whether {part} is a class beside {listing(strays)}, or holds the "
+            "classes. If it is a class, rename it. Otherwise give it as --data_dir."
         )
     if others:
         note(f"Not used, as they are no folders of classes to train or test on: {listing(others)}.")

@@ -1,0 +1,221 @@
+"""One contender of step_time.py. For each count that it reads, it prints the seconds a step took.
+
+Each is a generator that does one step for each `next`. Imports are local, so that no process
+holds two frameworks.
+"""
+
+import contextlib
+import itertools
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+Steps = Iterator[Any]
+INCEPTION_BATCH = 16
+INCEPTION = {"model": "inception_v3", "image_size": 299, "train_batch_size": INCEPTION_BATCH}
+# Without the small early images, so that every step does the same work.
+FAST = {"recipe": "fast", "precision": "float32"}
+
+
+@contextlib.contextmanager
+def _trainer(flags: dict[str, Any]) -> Iterator[Any]:
+    from cifar10_app.feed import Feed
+    from cifar10_app.plan import agree_on_plan
+    from cifar10_train import Train
+    from hyper_parameters import FLAGS, RECIPES, resolve
+    from trainkit.distribute import Cluster
+    from trainkit.run import Run
+
+    RECIPES["fast"]["small_images"] = ()
+    for name, value in {"data_dir": sys.argv[2], **flags}.items():
+        setattr(FLAGS, name, value)
+    with Cluster(resolve()) as cluster, Run("benchmark") as run:
+        trainer, plan = Train(), agree_on_plan(cluster, run)
+        trainer.build_train_validation_graph(plan, cluster)
+        trainer.feed = Feed(plan, cluster, trainer.vali_images, trainer.vali_outputs)
+        yield trainer
+
+
+def our_training(flags: dict[str, Any], with_input: bool = True) -> Steps:
+    from trainkit.data.batches import prefetched
+
+    with _trainer(flags) as trainer:
+        batch_at = trainer.feed.batches.at
+        batches = prefetched(batch_at, itertools.count())
+        for step, batch in enumerate(batches if with_input else itertools.repeat(batch_at(0))):
+            yield trainer.step(step, batch)
+
+
+def our_report() -> Steps:
+    """What every report_freq-th step adds: a validation batch, the summaries and the curves."""
+    from trainkit import plots
+
+    with _trainer({}) as trainer:
+        for step in itertools.count():
+            trainer.feed.validate(step, full=False)
+            trainer.summarize(step, trainer.feed.batches.at(step))
+            yield plots.curves([(391 * row, 0.1, 0.2) for row in range(200)], "")
+
+
+def our_evaluation(model: str, variant: str, size: int, batch_size: int) -> Steps:
+    from cifar10_app import weights
+    from cifar10_app.classifier import Classifier
+    from cifar10_app.models import Architecture
+
+    net = Architecture(model, variant, tuple("0123456789"), size, size, 1)
+    classifier = Classifier(net, weights.fresh(net, 0, list(weights.shapes(net, training=False))))
+    images = np.random.randint(256, size=(batch_size, size, size, 3), dtype=np.uint8)
+    while True:
+        yield classifier.logits(images)
+
+
+def matmul_of_fast_step() -> Steps:
+    """One large float32 product, with as many operations as a fast step's convolutions have."""
+    from trainkit.runtime import session_config, tf
+
+    with _trainer(FAST) as trainer:
+        operations = 0
+        for op in trainer.cluster.graph.get_operations():
+            if op.type == "Conv2D" and not op.name.startswith("validation"):
+                # Forward, and each of the two gradients that the layer needs.
+                passes = 1 + sum(c.type.startswith("Conv2DBackprop") for c in _consumers(op))
+                kernel = op.inputs[1].shape[:3].num_elements()
+                operations += 2 * passes * kernel * op.outputs[0].shape.num_elements()
+    print(f"  A fast step's convolutions are {operations / 1e9:.1f} GFLOP.", file=sys.stderr)
+    side = 64 * round((operations / 2) ** (1 / 3) / 64)
+    with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
+        left = tf.Variable(tf.random.normal([round(operations / 2 / side**2), side]))
+        product = left @ tf.Variable(tf.random.normal([side, side]))
+        session.run(tf.global_variables_initializer())
+        while True:
+            yield session.run(product)
+
+
+def _consumers(convolution: Any) -> list[Any]:
+    """The gradient ops of a convolution that the update really uses."""
+    prefix = f"gradients/{convolution.name}_grad/"
+    found = [op for op in convolution.graph.get_operations() if op.name.startswith(prefix)]
+    return [op for op in found if op.outputs and op.outputs[0].consumers()]
+
+
+def original_resnet() -> Steps:
+    """The original's graph: batch norm from moments, and TensorFlow's default session."""
+    import resnet
+    from trainkit.runtime import tf
+
+    def unfused(input_layer: Any, dimension: int, **unused: Any) -> Any:
+        beta = tf.get_variable("beta", [dimension], initializer=tf.zeros_initializer())
+        gamma = tf.get_variable("gamma", [dimension], initializer=tf.ones_initializer())
+        mean, variance = tf.nn.moments(input_layer, [0, 1, 2])
+        return tf.nn.batch_normalization(input_layer, mean, variance, beta, gamma, 0.001)
+
+    resnet.batch_normalization_layer = unfused
+    with tf.Graph().as_default(), tf.Session() as session:
+        images = tf.placeholder(tf.float32, [128, 32, 32, 3])
+        tf.losses.sparse_softmax_cross_entropy(
+            np.arange(128) % 10, resnet.inference(images, 5, False)
+        )
+        update = tf.train.MomentumOptimizer(0.1, 0.9).minimize(tf.losses.get_total_loss())
+        session.run(tf.global_variables_initializer())
+        feeds = {images: np.random.randn(128, 32, 32, 3).astype(np.float32)}
+        while True:
+            yield session.run(update, feeds)
+
+
+def _torch_resnet() -> Any:
+    from torch import nn
+
+    class Block(nn.Module):
+        def __init__(self, before: int, after: int, first: bool) -> None:
+            super().__init__()
+            self.added = (after - before) // 2
+            self.residual = nn.Sequential(
+                *([] if first else [nn.BatchNorm2d(before), nn.ReLU(inplace=True)]),
+                nn.Conv2d(before, after, 3, after // before, 1, bias=False),
+                nn.BatchNorm2d(after),
+                nn.ReLU(inplace=True),
+                nn.Conv2d(after, after, 3, 1, 1, bias=False),
+            )
+
+        def forward(self, x: Any) -> Any:
+            if not self.added:
+                return self.residual(x) + x
+            sides = (0, 0, 0, 0, self.added, self.added)
+            return self.residual(x) + nn.functional.pad(nn.functional.avg_pool2d(x, 2), sides)
+
+    widths = itertools.pairwise([16] * 6 + [32] * 5 + [64] * 5)
+    return nn.Sequential(
+        *[nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(inplace=True)],
+        *[Block(before, after, index == 0) for index, (before, after) in enumerate(widths)],
+        *[nn.BatchNorm2d(64), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()],
+        nn.Linear(64, 10),
+    )
+
+
+def _torch_inception() -> Any:
+    import torchvision
+
+    return torchvision.models.inception_v3(num_classes=10, init_weights=False)
+
+
+def torch_steps(build: Callable[[], Any], size: int, batch_size: int, training: bool) -> Steps:
+    import torch
+
+    model = build().to(memory_format=torch.channels_last).train(training)
+    images = torch.randn(batch_size, 3, size, size).to(memory_format=torch.channels_last)
+    labels = torch.arange(batch_size) % 10
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=2e-4)
+    while True:
+        with torch.inference_mode(not training):
+            outputs = model(images)
+        if training:
+            heads = zip(
+                (1, 0.4), outputs if isinstance(outputs, tuple) else [outputs], strict=False
+            )
+            optimizer.zero_grad()
+            losses = [w * torch.nn.functional.cross_entropy(head, labels) for w, head in heads]
+            torch.stack(losses).sum().backward()
+            optimizer.step()
+        yield
+
+
+CONTENDERS: dict[str, Callable[[], Steps]] = {
+    "resnet": partial(our_training, {}),
+    "resnet_without_input": partial(our_training, {}, with_input=False),
+    "resnet_report": our_report,
+    "original_resnet": original_resnet,
+    "torch_resnet": partial(torch_steps, _torch_resnet, 32, 128, training=True),
+    "resnet_eval": partial(our_evaluation, "resnet", "original", 32, 125),
+    "torch_resnet_eval": partial(torch_steps, _torch_resnet, 32, 125, training=False),
+    "inception": partial(our_training, INCEPTION),
+    "torch_inception": partial(torch_steps, _torch_inception, 299, INCEPTION_BATCH, training=True),
+    "inception_eval": partial(our_evaluation, "inception_v3", "slim", 299, INCEPTION_BATCH),
+    "torch_inception_eval": partial(
+        torch_steps, _torch_inception, 299, INCEPTION_BATCH, training=False
+    ),
+    "fast": partial(our_training, FAST),
+    "fast_bfloat16": partial(our_training, FAST | {"precision": "bfloat16"}),
+    "matmul_of_fast_step": matmul_of_fast_step,
+}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        steps = CONTENDERS[sys.argv[1]]()
+        for count in map(int, sys.stdin):
+            started = time.perf_counter()
+            for _ in range(count):
+                next(steps)
+            print((time.perf_counter() - started) / count, flush=True)
+    os._exit(0)  # The generator's graph is still open, and nothing else is left to clean up.
+
+
+if __name__ == "__main__":
+    main()

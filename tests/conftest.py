@@ -1,0 +1,80 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from absl.testing import flagsaver
+from helpers import TINY, Result, working_in
+from PIL import Image
+
+import cifar10_train
+from hyper_parameters import FLAGS
+from trainkit.data import cifar, shapes
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own folder and flags, and cannot start a real download of CIFAR."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TF_CONFIG", raising=False)
+    monkeypatch.setattr(cifar, "MIRROR_URL", "unreachable://")
+    saved = flagsaver.save_flag_values(FLAGS)
+    yield
+    flagsaver.restore_flag_values(saved, FLAGS)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if "REFERENCE_DIR" not in os.environ:
+        pytest.skip("REFERENCE_DIR is not set")
+    path = Path(os.environ["REFERENCE_DIR"])
+    assert path.is_absolute() and path.is_dir(), f"REFERENCE_DIR={path} must be an absolute folder"
+    return path
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command line through main(), and checks its exit status."""
+
+    def run(*words, status=0, **flags):
+        capsys.readouterr()
+        arguments = [*map(str, words), *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
+        actual = cifar10_train.main(arguments)
+        result = Result(*capsys.readouterr())
+        assert actual == status, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def train(command):
+    """Trains a tiny ResNet on shapes, unless the flags say otherwise."""
+    return lambda *words, **flags: command(*words, **TINY | flags)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a run that has learnt something. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("trained")
+    flags = TINY | {"train_steps": 300, "train_batch_size": 32, "report_freq": 100, "width": 16}
+    flags |= {"decay_step0": 240}
+    with working_in(folder):
+        assert cifar10_train.main([f"--{name}={value}" for name, value in flags.items()]) == 0
+    return folder / "logs_a"
+
+
+@pytest.fixture
+def make_photos():
+    """Writes shapes of mixed sizes into one folder a class."""
+
+    def make(root, names=("disc", "rows"), count=10, seed=0):
+        images, labels = shapes.generate(10 * count, seed)
+        for label, name in zip((0, 7, 5), names, strict=False):
+            folder = Path(root) / name
+            folder.mkdir(parents=True, exist_ok=True)
+            for index, image in enumerate(images[np.flatnonzero(labels == label)]):
+                Image.fromarray(image).resize((40 + index, 44)).save(folder / f"{seed}_{index}.png")
+        return Path(root)
+
+    return make

@@ -1,0 +1,148 @@
+import contextlib
+import csv
+import hashlib
+import io
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trainkit.runtime import tf
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "version": "a",
+    "dataset": "shapes",
+    "num_residual_blocks": 1,
+    "width": 4,
+    "train_steps": 6,
+    "train_batch_size": 8,
+    "validation_batch_size": 100,
+    "report_freq": 4,
+}
+# TINY, for a model or a dataset that these flags do not suit.
+INCEPTION = {"model": "inception_v3", "depth_multiplier": 0.1, "num_residual_blocks": None}
+INCEPTION |= {"width": None}
+FAST = {"recipe": "fast", "width": 8, "precision": "float32"}
+
+
+class Result(NamedTuple):
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def rows(self):
+        return list(csv.DictReader(io.StringIO(self.out)))
+
+
+@contextlib.contextmanager
+def working_in(folder):
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+def arrays_of(location):
+    """Every number in a checkpoint, through TensorFlow's own reader."""
+    reader = tf.train.load_checkpoint(str(location))
+    names = reader.get_variable_to_shape_map().keys() - {"description"}
+    return {name: reader.get_tensor(name) for name in names}
+
+
+def save_plainly(arrays, prefix, version=tf.train.SaverDef.V2):
+    """Writes a checkpoint as a TF1 script would."""
+    Path(prefix).parent.mkdir(exist_ok=True)
+    with tf.Graph().as_default(), tf.Session() as session:
+        variables = {name: tf.Variable(value, name=name) for name, value in arrays.items()}
+        session.run(tf.global_variables_initializer())
+        saver = tf.train.Saver(variables, write_version=version)
+        saver.save(session, str(prefix), write_meta_graph=False)
+
+
+def as_the_original_saves(folder):
+    kept = arrays_of(folder).items()
+    return {name: value for name, value in kept if "moving_" not in name and "progress" not in name}
+
+
+def events_of(folder):
+    """{tag: [(step, value)]}, with nothing purged or sampled."""
+    found = {}
+    for path in sorted(Path(folder).glob("events.*")):
+        for event in tf.train.summary_iterator(str(path)):
+            for value in event.summary.value:
+                found.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return found
+
+
+def contents_of(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"]
+    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def assert_same_run(first, second):
+    np.testing.assert_equal(arrays_of(f"logs_{first}"), arrays_of(f"logs_{second}"))
+    curves = [Path(f"logs_{name}/{name}_error.csv").read_text() for name in (first, second)]
+    assert curves[0] == curves[1]
+    assert events_of(f"logs_{first}") == events_of(f"logs_{second}")
+
+
+def start(*words, prefix=(), env=None, **flags):
+    """Starts the real command in a process of its own."""
+    arguments = [
+        *words,
+        *(f"--{name}={value}" for name, value in flags.items() if value is not None),
+    ]
+    return subprocess.Popen(
+        [*prefix, sys.executable, ROOT / "cifar10_train.py", *arguments],
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_python(code, path=ROOT):
+    environment = os.environ | {"PYTHONPATH": str(path)}
+    done = subprocess.run(
+        [sys.executable, "-c", code, "--not_ours"], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return Result(done.stdout, done.stderr)
+
+
+def newest_step(folder):
+    return max((int(p.stem.split("-")[1]) for p in Path(folder).glob("model.*.index")), default=-1)
+
+
+def wait_for_checkpoint(process, folder, step):
+    deadline = time.monotonic() + 150
+    while newest_step(folder) < step:
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def write_cifar_pickles(folder, names=None, key="labels", classes=10, count=20):
+    """Random images in the official Python layout. Returns {file: (NHWC images, labels)}."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    random, written = np.random.default_rng(0), {}
+    for name in names or [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
+        images = random.integers(0, 256, (count, 32, 32, 3), dtype=np.uint8)
+        labels = random.integers(0, classes, count)
+        planes = np.concatenate([images[..., c].reshape(count, -1) for c in range(3)], axis=1)
+        (Path(folder) / name).write_bytes(pickle.dumps({"data": planes, key: labels.tolist()}, 2))
+        written[name] = images, labels
+    return written

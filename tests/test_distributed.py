@@ -1,0 +1,160 @@
+"""Workers listen on every interface, so each test gives them a network namespace of their own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import (
+    FAST,
+    INCEPTION,
+    ROOT,
+    TINY,
+    arrays_of,
+    assert_same_run,
+    events_of,
+    newest_step,
+    start,
+    wait_for_checkpoint,
+)
+
+from cifar10_train import Train
+from trainkit.data.batches import Batch, Batches
+
+# Runs a worker, and then saves its own copy of the variables.
+DUMPING = f"""
+import sys; sys.path.insert(0, {str(ROOT)!r})
+import numpy, cifar10_train as c
+loop = c.Train._loop
+def dumping(self, run):
+    loop(self, run)
+    numpy.savez("variables.npz", **c.variables.read_all(self.cluster.session))
+c.Train._loop = dumping
+sys.exit(c.main(sys.argv[3:]))
+"""
+
+
+@pytest.fixture
+def worker():
+    script = "ip link set lo up && echo ready && exec cat"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    holder = subprocess.Popen(f"exec unshare -n sh -c '{script}'", shell=True, text=True, **pipes)
+    if (reply := holder.stdout.readline().strip()) != "ready":
+        (pytest.fail if os.environ.get("REQUIRE_NAMESPACES") else pytest.skip)(reply)
+    processes = []
+
+    def launch(index, dump=False, **flags):
+        cluster = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
+        config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        folder = Path("other" if index else ".").absolute()  # Workers share no disk.
+        folder.mkdir(exist_ok=True)
+        prefix = ["nsenter", "-n", "-t", str(holder.pid), "env", "-C", folder]
+        prefix += [sys.executable, "-c", DUMPING] if dump else []
+        processes.append(start(prefix=prefix, env={"TF_CONFIG": config}, **TINY | flags))
+        return processes[-1]
+
+    yield launch
+    for process in (*processes, holder):
+        process.kill()
+        process.wait()
+
+
+def finish(*processes, status=0):
+    messages = [process.communicate(timeout=100)[1] for process in processes]
+    for process, message in zip(processes, messages, strict=True):
+        assert process.returncode == status and "Traceback" not in message, message
+    return messages
+
+
+def assert_close(first, second):
+    first, second = arrays_of(first), arrays_of(second)
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], atol=1e-5, err_msg=name)
+
+
+def test_two_replicas_on_equal_halves_match_one_on_a_half(train, monkeypatch):
+    def the_same_four(self, step):
+        rows = np.resize(np.arange(4) + 4 * step, self.batch_size)
+        return Batch(self.images.plain(rows), self.images.labels[rows])
+
+    monkeypatch.setattr(Batches, "at", the_same_four)
+    train(version="one", train_batch_size=4, weight_decay=0.1)
+    train(version="two", train_batch_size=8, weight_decay=0.1, num_replicas=2)
+    assert_close("logs_one", "logs_two")
+    assert events_of("logs_one").keys() == events_of("logs_two").keys()
+
+
+@pytest.mark.parametrize("flags", [FAST, INCEPTION], ids=["fast", "inception"])
+def test_local_replicas_stay_equal(train, monkeypatch, flags):
+    loop, copies = Train._loop, []
+
+    def recording(self, run):
+        loop(self, run)
+        everything = self.cluster.graph.get_collection("variables")
+        copies.extend(self.cluster.session.run([variable.values for variable in everything]))
+
+    monkeypatch.setattr(Train, "_loop", recording)
+    train(**flags, num_replicas=2, train_steps=2, validation_size=10)
+    assert copies and all(np.array_equal(first, second) for first, second in copies)
+
+
+def test_replicas_finetune_a_head(trained, command, make_photos):
+    flags = {"recipe": "finetune", "init_from": trained, "dataset": "folder", "train_steps": 5}
+    for replicas in (1, 2):
+        command(**flags, data_dir=make_photos("photos"), version=replicas, num_replicas=replicas)
+    assert_close("logs_1", "logs_2")
+
+
+def test_bad_topologies_are_refused(train, monkeypatch):
+    assert "--train_batch_size=8" in train(num_replicas=3, status=1).err
+    for config in ("{", '{"cluster": {"worker": ["a:1", "b:1"]}}', "[1]"):
+        monkeypatch.setenv("TF_CONFIG", config)
+        assert "TF_CONFIG" in train(status=1).err
+
+
+def test_two_workers_match_two_replicas_and_runs_move_between_them(worker, train):
+    train(version="local", num_replicas=2, train_steps=10)
+    train(num_replicas=2, train_steps=2)
+    finish(*(worker(index, dump=True, train_steps=10) for index in (0, 1)))
+    assert_close("logs_a", "logs_local")
+    np.testing.assert_equal(dict(np.load("variables.npz")), dict(np.load("other/variables.npz")))
+    assert os.listdir("other") == ["variables.npz"]
+    assert "not be bit-identical" in train(train_steps=12).err
+
+
+def test_killing_either_worker_loses_nothing(worker):
+    flags = {"train_steps": 120, "checkpoint_secs": 0.1, "worker_timeout_secs": 60}
+    finish(*(worker(index, version="whole", **flags) for index in (0, 1)))
+    for victim in (0, 1):
+        both = [worker(index, **flags) for index in (0, 1)]
+        wait_for_checkpoint(both[0], "logs_a", newest_step("logs_a") + 3)
+        both[victim].kill()
+        assert "Start all workers again" in finish(both[1 - victim], status=1)[0]
+    finish(*(worker(index, **flags) for index in (0, 1)))
+    assert_same_run("whole", "a")
+
+
+def test_a_frozen_worker_times_out(worker):
+    both = [worker(index, train_steps=9999, worker_timeout_secs=15) for index in (0, 1)]
+    wait_for_checkpoint(both[0], "logs_a", 0)
+    both[1].send_signal(signal.SIGSTOP)
+    assert "--worker_timeout_secs=15" in finish(both[0], status=1)[0]
+
+
+@pytest.mark.parametrize("present", [0, 1])
+def test_an_absent_worker_times_out(worker, present):
+    assert "did not answer" in finish(worker(present, worker_timeout_secs=2), status=1)[0]
+
+
+def test_workers_that_differ_are_refused(worker, make_photos):
+    assert all("init_lr" in m for m in finish(worker(0), worker(1, init_lr=0.3), status=1))
+    make_photos("photos")
+    make_photos("other/photos", seed=1)
+    both = [worker(index, dataset="folder", data_dir="photos") for index in (0, 1)]
+    assert all("differs from the chief's" in message for message in finish(*both, status=1))
+    assert not os.path.exists("logs_a")

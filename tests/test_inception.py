@@ -1,0 +1,176 @@
+import csv
+import json
+import runpy
+
+import huggingface_hub
+import numpy as np
+import pytest
+from helpers import INCEPTION, arrays_of, events_of, save_plainly
+from PIL import Image
+
+from cifar10_app import restore
+from cifar10_app.classifier import Classifier
+from inception_v3 import Options, inception_v3, inception_v3_base
+from trainkit.runtime import tf
+
+
+@pytest.fixture
+def session():
+    with tf.Graph().as_default(), tf.Session() as session:
+        yield session
+
+
+@pytest.fixture
+def seeded(reference):
+    return runpy.run_path(str(reference / "reference/inception/seeded_weights.py"))
+
+
+def test_grids_and_size_are_the_papers(session):
+    logits, points = inception_v3(
+        tf.placeholder(tf.float32, [None, 299, 299, 3]), is_training=False
+    )
+    grids = [points[name].shape.as_list()[1:] for name in ("Mixed_5d", "Mixed_6e", "Mixed_7c")]
+    assert grids == [[35, 35, 288], [17, 17, 768], [8, 8, 2048]] and logits.shape[1] == 1000
+    body = [v for v in tf.global_variables() if "Logits" not in v.name]
+    assert sum(v.shape.num_elements() for v in body) == 21_802_784  # As Keras counts its own.
+
+
+def test_the_base_stops_at_its_end_point_and_checks_its_arguments(session):
+    images = tf.zeros([1, 107, 107, 3])
+    net, points = inception_v3_base(images, "Mixed_5b", min_depth=20, depth_multiplier=0.25)
+    assert list(points)[-1] == "Mixed_5b" and net.shape[-1] == 20 + 20 + 24 + 20
+    assert not any("Mixed_5c" in v.name for v in tf.global_variables())
+    for arguments in ({"final_endpoint": "Mixed_8"}, {"depth_multiplier": 0}):
+        with pytest.raises(ValueError):
+            inception_v3_base(images, **arguments)
+
+
+def test_initial_values_weight_decay_and_dropout(session):
+    seed = tf.placeholder(tf.int64, [2])
+    images = tf.constant(np.random.default_rng(0).normal(size=(8, 139, 139, 3)), tf.float32)
+    _, points = inception_v3(images, 100, depth_multiplier=0.25, options=Options(dropout_seed=seed))
+    session.run(tf.global_variables_initializer())
+    values = session.run({v.op.name.removeprefix("InceptionV3/"): v for v in tf.global_variables()})
+    for name, deviation in [
+        ("Mixed_6a/Branch_0/Conv2d_1a_1x1/weights", np.sqrt(2.6 / (9 * 72))),
+        ("AuxLogits/Conv2d_2a_1x1/weights", 0.01),
+        ("AuxLogits/Conv2d_2b_1x1/weights", 0.001),
+    ]:
+        assert 1.95 * deviation < abs(values[name]).max() <= 2 * deviation
+    squares = sum((w.astype(float) ** 2).sum() for n, w in values.items() if n.endswith("/weights"))
+    assert session.run(tf.losses.get_regularization_loss()) == pytest.approx(
+        2e-5 * squares, rel=1e-4
+    )
+    first, again, other = (session.run(points["PreLogits"], {seed: [0, i]}) for i in (1, 1, 2))
+    assert (first == again).all() and (first != other).any()
+    assert 0.17 < (first == 0).mean() < 0.3
+
+
+def test_training_adds_the_auxiliary_loss_and_init_from_replaces_that_head(train, command):
+    flags = {"validation_size": 10, "train_steps": 1, "weight_decay": 0, "train_batch_size": 64}
+    train(**INCEPTION, **flags)
+    # The auxiliary head starts near zero, so its loss is log(10). The main one is a little more.
+    assert 0 < events_of("logs_a")["train_loss"][0][1] - 1.4 * np.log(10) < 0.8
+    assert arrays_of("logs_a")["InceptionV3/AuxLogits/Conv2d_2b_1x1/biases"].any()
+    flags |= {"train_batch_size": 2}
+    message = command(
+        version="b", init_from="logs_a", dataset="shapes", image_size=200, **flags
+    ).err
+    assert "AuxLogits/* starts afresh: the image size differs" in message
+    assert message.count("afresh") == 1 and "x0.1 at 200 px" in message
+
+
+def test_offline_the_message_says_where_the_weights_go(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    message = command("predict", ".", test_ckpt_path="pretrained:imagenet", status=1).err
+    assert "timm/inception_v3.tv_in1k/resolve/393d84" in message
+    place = tmp_path / message.split()[-1]
+    place.parent.mkdir(parents=True)
+    place.write_text("half a download")
+    assert (
+        "is damaged" in command("predict", ".", test_ckpt_path="pretrained:imagenet", status=1).err
+    )
+
+
+def test_layout_equals_slims(reference, session):
+    layout = json.loads((reference / "reference/inception/slim_layout.json").read_text())
+    _, points = inception_v3(tf.zeros([1, 299, 299, 3]), 1001)
+    assert {v.op.name: v.shape.as_list() for v in tf.global_variables()} == layout["variables"]
+    assert {k: v.shape.as_list()[1:] for k, v in points.items()} == layout["end_points"]
+
+
+@pytest.mark.parametrize(("prefix", "multiplier"), [("full/", 1), ("half/", 0.5)])
+def test_end_points_equal_slims(reference, seeded, session, prefix, multiplier):
+    images = tf.placeholder(tf.float32, [None, 299, 299, 3])
+    _, points = inception_v3(images, 1001, is_training=False, depth_multiplier=multiplier)
+    make, variables = seeded["seeded_weight"], tf.global_variables()
+    feeds = {v.initializer.inputs[1]: make(v.op.name, v.shape.as_list()) for v in variables}
+    session.run([v.initializer for v in variables], feeds)
+    ours = {}
+    for name, value in session.run(points, {images: seeded["seeded_images"]()}).items():
+        parts = {"": value}
+        if value.ndim == 4:
+            parts = {"/mean": value.mean(axis=(1, 2)), "/corner": value[:, 0, -1]}
+        ours |= {prefix + name + part: array for part, array in parts.items()}
+    expected = np.load(reference / "reference/inception/slim_end_points.npz")
+    assert ours.keys() == {name for name in expected if name.startswith(prefix)}
+    for name, value in ours.items():
+        assert abs(value - expected[name]).max() <= 1e-3 * abs(expected[name]).max(), name
+
+
+def test_a_slim_checkpoint_is_recognised(reference, seeded, command, make_photos):
+    layout = json.loads((reference / "reference/inception/slim_layout.json").read_text())
+    arrays = {
+        name: seeded["seeded_weight"](name, shape) for name, shape in layout["variables"].items()
+    }
+    arrays["global_step"] = np.int64(5)
+    arrays["InceptionV3/Logits/Conv2d_1c_1x1/biases/ExponentialMovingAverage"] = np.zeros(1001)
+    save_plainly(arrays, "slim/inception_v3.ckpt", tf.train.SaverDef.V1)
+
+    restored = restore.load("slim/inception_v3.ckpt")
+    with Classifier(restored.architecture, restored.checked_weights()) as classifier:
+        logits = classifier.logits(seeded["seeded_images"](), is_prepared=True)
+        black_and_white = np.uint8([0, 255])[:, None, None, None].repeat(299, 1).repeat(299, 2)
+        prepared = classifier.session.run(
+            classifier.prepared, {classifier.images: black_and_white.repeat(3, 3)}
+        )
+    np.testing.assert_allclose(prepared.mean(axis=(1, 2, 3)), [-1, 1], atol=1e-3)
+    expected = np.load(reference / "reference/inception/slim_end_points.npz")["full/Logits"]
+    assert abs(logits - expected).max() <= 1e-3 * abs(expected).max()
+    assert restored.architecture.class_names[:2] == ("background", "tench")
+
+    Image.new("RGB", (9, 9)).save("a.png")
+    assert len(command("predict", "a.png", test_ckpt_path="slim", top_k=2000).rows) == 1001
+    assert "[batch, 1001]" in command("export", test_ckpt_path="slim", output="model").out
+    photos = make_photos("photos", count=2)
+    command(recipe="finetune", init_from="slim", dataset="folder", data_dir=photos, train_steps=1)
+    name = "InceptionV3/Mixed_7c/Branch_0/Conv2d_0a_1x1/weights"
+    np.testing.assert_equal(arrays_of("logs_test_110")[name], arrays[name])
+
+
+def test_imagenet_weights_give_timms_answers(reference, seeded, command):
+    restored = restore.load("pretrained:imagenet")
+    with Classifier(restored.architecture, restored.checked_weights()) as classifier:
+        logits = classifier.logits(seeded["seeded_images"](), is_prepared=True)
+    expected = np.load(reference / "reference/inception/timm_logits.npz")["logits"]
+    np.testing.assert_allclose(logits, expected, atol=2e-3)
+
+    names = restored.architecture.class_names
+    assert len(set(names)) == 1000 and names[134] == "crane (134)"
+    rows = command(
+        "predict", reference / "imagenet_sample", test_ckpt_path="pretrained:imagenet"
+    ).rows
+    ours = {row["path"].split("/")[-1]: row["label"] for row in rows}
+    with (reference / "reference/inception/timm_top1.csv").open() as file:
+        agreed = [
+            ours[row["file"]] == names[int(row["timm_index"])] for row in csv.DictReader(file)
+        ]
+    assert len(agreed) == 52 and sum(agreed) >= 51
+
+
+def test_finetuning_tells_ants_from_bees(reference, command):
+    result = command(recipe="finetune", dataset="folder", data_dir=reference / "photos")
+    assert float(result.out.split("validation error: ")[1].split("%")[0]) <= 4
+    bees = sorted((reference / "photos/val/bees").iterdir())[:10]
+    assert sum(row["label"] == "bees" for row in command("predict", *bees).rows) >= 9

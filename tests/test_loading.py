@@ -1,0 +1,130 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import (
+    ROOT,
+    arrays_of,
+    as_the_original_saves,
+    contents_of,
+    save_plainly,
+    write_cifar_pickles,
+)
+from PIL import Image
+
+from trainkit import checkpoints
+from trainkit.data import cifar
+from trainkit.runtime import tf
+
+
+@pytest.mark.parametrize(
+    "name", ["", "checkpoint", "model.ckpt-299", "model.ckpt-299.data-00000-of-00001"]
+)
+def test_any_name_of_a_checkpoint_finds_it(trained, name):
+    assert checkpoints.find(trained / name) == trained / "model.ckpt-299"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("conv2_0/conv1_in_block/gamma", None, "missing conv2_0/conv1_in_block/gamma"),
+        ("conv0/bias", np.zeros(16, np.float32), "surplus conv0/bias"),
+        ("fc/beta", np.zeros(3, np.float32), "fc/beta is [3], not [64]"),
+        ("fc/beta", np.full(64, np.nan, np.float32), "not finite: fc/beta"),
+        ("conv3_1/conv1_in_block/beta", np.zeros(64, np.float32), "missing conv1_1/"),
+    ],
+)
+def test_restoring_is_strict(trained, command, name, value, message):
+    arrays = as_the_original_saves(trained) | {name: value}
+    save_plainly({k: v for k, v in arrays.items() if v is not None}, "old/model.ckpt-1")
+    assert message in command("predict", ".", test_ckpt_path="old", status=1).err
+    assert message in command(init_from="old", dataset="shapes", status=1).err
+
+
+@pytest.mark.parametrize("suffix", ["index", "data-00000-of-00001"])
+@pytest.mark.parametrize("damage", ["cut", "flip", "remove"])
+def test_a_damaged_file_is_named(trained, command, suffix, damage):
+    shutil.copytree(trained, "run")
+    file = Path(f"run/model.ckpt-299.{suffix}")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    file.write_bytes(content[:100] if damage == "cut" else content)
+    if damage == "remove":
+        file.unlink()
+    assert "model.ckpt-299" in command("eval", test_ckpt_path="run/model.ckpt-299", status=1).err
+
+
+def test_a_newer_format_is_refused(train, command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "FORMAT_VERSION", 99)
+        train(train_steps=1)
+    assert "newer release" in command("eval", version="a", status=1).err
+
+
+def test_a_run_in_format_1_opens_and_continues(command):
+    shutil.copytree(ROOT / "tests/data/format_1", "logs_old")
+    assert command("eval", "--json", version="old").json["step"] == 5
+    command("--is_use_ckpt", version="old", train_steps=9)
+    rows = Path("logs_old/old_error.csv").read_text().split()[1:]
+    assert [row.split(",")[1] for row in rows] == ["0", "4", "8", "9"]
+
+
+@pytest.mark.parametrize("version", [tf.train.SaverDef.V1, tf.train.SaverDef.V2])
+def test_statistics_for_the_original_come_from_the_training_images(trained, command, version):
+    write_cifar_pickles("data")
+    shutil.copy("data/data_batch_1", "data/test_batch")
+    for number in range(2, 6):
+        shutil.copy("data/data_batch_1", f"data/data_batch_{number}")
+    save_plainly(as_the_original_saves(trained), "old/model.ckpt-299", version)
+    before, flags = contents_of("old"), {"test_ckpt_path": "old", "data_dir": "data"}
+    measured = command("eval", "--json", test_batch_size=1, **flags)
+    assert "moving statistics" in measured.err and contents_of("old") == before
+    # The test set is the training set here, so its batch statistics are the measured ones.
+    by_batch = command("eval", "--json", "--batch_statistics", **flags)
+    assert measured.json["loss"] == pytest.approx(by_batch.json["loss"], rel=1e-3)
+
+
+def test_init_from_keeps_the_body_and_replaces_the_head(trained, command, make_photos):
+    flags = {"init_from": trained, "train_steps": 1, "init_lr": 1e-9}
+    assert "afresh" not in command(version="same", dataset="shapes", **flags).err
+    result = command(version="new", dataset="folder", data_dir=make_photos("photos"), **flags)
+    assert "ResNet-8" in result.err and "the classes differ" in result.err
+    source, same, new = map(arrays_of, (trained, "logs_same", "logs_new"))
+    np.testing.assert_allclose(same["fc/fc_weights"], source["fc/fc_weights"], atol=1e-6)
+    np.testing.assert_allclose(new["conv0/conv"], source["conv0/conv"], atol=1e-6)
+    assert new["fc/fc_weights"].shape == (64, 2) and new["Variable"] == 1
+    assert (
+        "Continuing" in command(version="same", dataset="shapes", **flags | {"train_steps": 2}).err
+    )
+    assert "ResNet-8" in command(dataset="shapes", num_residual_blocks=3, **flags, status=1).err
+
+
+def test_the_originals_resnet32_scores_as_published(reference, command):
+    flags = {
+        "test_ckpt_path": reference / "checkpoints/resnet32_tf1",
+        "data_dir": reference / "cifar10",
+    }
+    original = command("eval", "--json", "--batch_statistics", **flags).json
+    assert original["top1_error"] == pytest.approx(0.0831, abs=0.0005)
+    ours = command("eval", "--json", test_batch_size=333, **flags).json
+    assert ours["top1_error"] == pytest.approx(0.0811, abs=0.0005)
+    assert (ours["images"], ours["step"]) == (10000, 79999)
+
+
+def test_the_shipped_model_names_real_images(reference, command):
+    images, labels = cifar.read(cifar.CIFAR10, str(reference / "cifar10"))[1]
+    os.mkdir("testdata")
+    for index in range(500):
+        Image.fromarray(images[index]).save(f"testdata/{index:03}.png")
+    rows = command("predict", test_ckpt_path="pretrained:cifar10").rows
+    truth = np.array(cifar.CIFAR10.class_names)[labels[:500]]
+    assert np.mean(truth == [row["label"] for row in rows]) > 0.91
+
+
+def test_the_shipped_model_needs_no_data(command):
+    Image.new("RGB", (50, 40), "skyblue").save("sky.jpg")
+    rows = command("predict", "sky.jpg", test_ckpt_path="pretrained:cifar10", top_k=10).rows
+    assert sorted(row["label"] for row in rows) == list(cifar.CIFAR10.class_names)
+    assert os.listdir() == ["sky.jpg"]

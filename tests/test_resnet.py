@@ -1,0 +1,214 @@
+import inspect
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import arrays_of, run_python, save_plainly
+
+import cifar10_input
+import resnet
+from cifar10_train import Train
+from hyper_parameters import FLAGS
+from trainkit import layers
+from trainkit.data.batches import Batch, Batches
+from trainkit.runtime import tf
+
+
+@pytest.fixture
+def session():
+    with tf.Graph().as_default(), tf.Session() as session:
+        yield session
+
+
+def numpy_resnet(x, weights, n):
+    """The network again, from the paper, without TensorFlow."""
+
+    def conv(x, scope, stride=1):
+        pad = (1, 1) if stride == 1 else (0, 1)
+        padded = np.pad(x, [(0, 0), pad, pad, (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        return np.einsum(
+            "nhwcij,ijco->nhwo", windows[:, ::stride, ::stride], weights[scope + "/conv"]
+        )
+
+    def bn_relu(x, scope):
+        normal = (x - x.mean((0, 1, 2))) / np.sqrt(x.var((0, 1, 2)) + 0.001)
+        return np.maximum(normal * weights[scope + "/gamma"] + weights[scope + "/beta"], 0)
+
+    x = bn_relu(conv(x, "conv0"), "conv0")
+    for stage, block in np.ndindex(3, n):
+        first, second = (f"conv{stage + 1}_{block}/conv{i}_in_block" for i in (1, 2))
+        stride = 2 if stage and not block else 1
+        y = conv(bn_relu(x, first) if stage or block else x, first, stride)
+        if stride == 2:
+            x = (x[:, ::2, ::2] + x[:, 1::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, 1::2]) / 4
+            x = np.pad(x, [(0, 0)] * 3 + [(x.shape[3] // 2,) * 2])
+        x = x + conv(bn_relu(y, second), second)
+    return bn_relu(x, "fc").mean((1, 2)) @ weights["fc/fc_weights"] + weights["fc/fc_bias"]
+
+
+def test_logits_and_weight_decay_match_numpy(session):
+    FLAGS.weight_decay = 0.01
+    images = tf.placeholder(tf.float32, [None, 8, 8, 3])
+    logits = resnet.inference(images, 2, False)
+    random = np.random.default_rng(0)
+    weights = {v.op.name: random.normal(0, 0.3, v.shape) for v in tf.global_variables()}
+    session.run([v.assign(weights[v.op.name]) for v in tf.global_variables()])
+    x = random.normal(size=(5, 8, 8, 3))
+    np.testing.assert_allclose(
+        session.run(logits, {images: x}), numpy_resnet(x, weights, 2), atol=1e-4
+    )
+    decayed = [w for name, w in weights.items() if not name.endswith(("beta", "gamma"))]
+    expected = 0.01 * sum((w**2).sum() / 2 for w in decayed)
+    assert session.run(tf.losses.get_regularization_loss()) == pytest.approx(expected, rel=1e-5)
+
+
+def test_initial_values(session):
+    resnet.inference(tf.zeros([1, 32, 32, 3]), 5, False)
+    session.run(tf.global_variables_initializer())
+    values = session.run({v.op.name: v for v in tf.global_variables()})
+    assert sum(value.size for value in values.values()) == 464_154
+    for name, limit in [
+        ("fc/fc_weights", np.sqrt(3 / 64)),
+        ("conv3_0/conv1_in_block/conv", np.sqrt(6 / (9 * 32 + 9 * 64))),
+    ]:
+        assert 0.95 * limit < abs(values[name]).max() <= limit
+    assert not values["fc/fc_bias"].any() and not values["fc/beta"].any()
+    assert (values["fc/gamma"] == 1).all()
+
+
+def test_moving_statistics_follow_the_batches(session):
+    x = np.random.default_rng(0).normal(3, 2, (64, 4, 4, 2)).astype(np.float32)
+
+    def normalize(mode, reuse):
+        with tf.variable_scope("bn", reuse=reuse):
+            options = resnet.Options(layers.Statistics(mode))
+            return resnet.batch_normalization_layer(tf.constant(x), 2, options=options)
+
+    by_batch, by_average = normalize("update", False), normalize("moving", True)
+    session.run(tf.global_variables_initializer())
+    assert session.run(by_average).mean() == pytest.approx(3, abs=0.2)
+    for _ in range(100):
+        session.run(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
+    expected = (x - x.mean((0, 1, 2))) / x.std((0, 1, 2))
+    np.testing.assert_allclose(session.run([by_average, by_batch]), [expected] * 2, atol=0.01)
+
+
+def test_a_block_refuses_other_channel_counts(session):
+    with pytest.raises(ValueError, match="16 channels"):
+        resnet.residual_block(tf.zeros([1, 8, 8, 16]), 48)
+
+
+@pytest.mark.parametrize(
+    "signature",
+    [
+        "activation_summary x",
+        "create_variables name shape initializer is_fc_layer",
+        "output_layer input_layer num_labels",
+        "batch_normalization_layer input_layer dimension",
+        "conv_bn_relu_layer input_layer filter_shape stride",
+        "bn_relu_conv_layer input_layer filter_shape stride",
+        "residual_block input_layer output_channel first_block",
+        "inference input_tensor_batch n reuse",
+    ],
+)
+def test_functions_keep_the_originals_arguments(signature):
+    name, *arguments = signature.split()
+    assert inspect.getfullargspec(getattr(resnet, name)).args == arguments
+
+
+def test_graph_can_be_written_twice():
+    resnet.test_graph()
+    resnet.test_graph()
+    events = tf.train.summary_iterator(str(next(Path("logs").iterdir())))
+    graph = tf.GraphDef.FromString(next(event.graph_def for event in events if event.graph_def))
+    assert "conv3_1/conv2_in_block/conv" in {node.name for node in graph.node}
+
+
+def test_a_script_with_star_imports_works_and_importing_does_nothing():
+    result = run_python("""
+from resnet import *
+from hyper_parameters import *
+from cifar10_input import *
+import cifar10_train, hyper_parameters, os
+assert tf.executing_eagerly() and not os.listdir()
+FLAGS.version = "mine"
+with tf.Graph().as_default(), tf.Session() as session:
+    images = tf.ones([2, IMG_HEIGHT, IMG_WIDTH, 3])
+    logits = inference(images, FLAGS.num_residual_blocks, reuse=False)
+    session.run(tf.global_variables_initializer())
+    print(session.run(logits).shape, train_dir, test_dir, hyper_parameters.train_dir)
+""")
+    assert result == ("(2, 10) logs_test_110/ testdata/ logs_mine/\n", "")
+
+
+def test_the_fast_networks_first_layer_whitens_patches():
+    images = np.random.default_rng(0).normal(size=(50, 9, 9, 3)).cumsum(axis=2)
+    filters = resnet.whitening_filters(images)
+    windows = np.lib.stride_tricks.sliding_window_view(images, (2, 2), (1, 2))
+    responses = np.einsum("nhwcij,ijco->nhwo", windows, filters).reshape(-1, 24)
+    np.testing.assert_allclose(responses[:, :12], -responses[:, 12:])
+    moments = responses[:, :12].T @ responses[:, :12] / len(responses)
+    np.testing.assert_allclose(moments, np.eye(12), atol=0.01)
+
+
+def test_variables_equal_the_originals(reference, session):
+    resnet.inference(tf.zeros([1, 32, 32, 3]), 5, False)
+    expected = json.loads((reference / "reference/resnet/variables_n5.json").read_text())
+    assert {v.op.name: v.shape.as_list() for v in tf.global_variables()} == expected
+
+
+@pytest.mark.parametrize(
+    ("n", "checkpoint", "results"),
+    [
+        (5, "resnet32_tf1/model.ckpt-79999", "resnet32.npz"),
+        (1, "resnet8_v1_format/model.ckpt-199", "resnet8.npz"),
+    ],
+)
+def test_a_plain_saver_gives_the_originals_logits(reference, session, n, checkpoint, results):
+    FLAGS.data_dir = str(reference / "cifar10")
+    images = cifar10_input.read_validation_data()[0][:1000]
+    batch = tf.placeholder(tf.float32, [None, 32, 32, 3])
+    logits = resnet.inference(batch, n, False)
+    tf.train.Saver().restore(session, str(reference / "checkpoints" / checkpoint))
+    ours = np.concatenate([session.run(logits, {batch: part}) for part in np.split(images, 8)])
+    expected = np.load(reference / "reference/resnet" / results)["test_logits"]
+    np.testing.assert_allclose(ours, expected, atol=2e-3)
+
+
+def test_the_training_loop_updates_as_the_original_does(reference, command, monkeypatch):
+    expected = np.load(reference / "reference/resnet/resnet32.npz")
+    before = arrays_of(reference / "checkpoints/resnet32_tf1/model.ckpt-79999")
+    weights = {k: v for k, v in before.items() if v.ndim and not k.endswith("Momentum")}
+    save_plainly(weights, "start/model.ckpt")
+
+    def in_file_order(self, step):
+        rows = np.arange(128 * step, 128 * step + 128)
+        return Batch(self.images.plain(rows), self.images.labels[rows])
+
+    losses, step = [], Train.step
+
+    def recorded_step(self, *arguments):
+        with self.cluster.graph.as_default():
+            l2 = self.cluster.session.run(tf.losses.get_regularization_loss())
+        loss, error = step(self, *arguments)
+        losses.append((loss - l2, l2))
+        return loss, error
+
+    monkeypatch.setattr(Batches, "at", in_file_order)
+    monkeypatch.setattr(Train, "step", recorded_step)
+    command(
+        init_from="start",
+        data_dir=reference / "cifar10",
+        train_steps=3,
+        checkpoint_secs=0,
+        validation_size=10,
+    )
+    cross_entropy, l2 = np.transpose(losses)
+    np.testing.assert_allclose(cross_entropy, expected["cross_entropy"], atol=1e-4)
+    np.testing.assert_allclose(l2, expected["l2"], atol=1e-4)
+    after = arrays_of("logs_test_110/model.ckpt-1")
+    for name, start in weights.items():
+        target = expected[f"after_two_updates/{name}"]
+        assert np.linalg.norm(after[name] - target) <= 0.01 * np.linalg.norm(target - start), name

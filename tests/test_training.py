@@ -1,0 +1,165 @@
+import csv
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import FAST, arrays_of, assert_same_run, events_of
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import cifar10_input
+from cifar10_train import Train
+from hyper_parameters import FLAGS, UserError
+from trainkit import metrics, optimizers
+from trainkit.data import shapes
+from trainkit.runtime import tf
+
+
+def curve(folder):
+    with next(Path(folder).glob("*_error.csv")).open() as file:
+        return list(csv.reader(file))
+
+
+def test_a_short_run_learns_and_leaves_the_originals_outputs(trained):
+    header, *rows = curve(trained)
+    assert header == ["", "step", "train_error", "validation_error"]
+    assert [row[:2] for row in rows] == [["0", "0"], ["1", "100"], ["2", "200"], ["3", "300"]]
+    assert float(rows[0][3]) > 0.7 and float(rows[-1][3]) < 0.4
+    assert tf.train.latest_checkpoint(str(trained)) == str(trained / "model.ckpt-299")
+    assert Image.open(trained / "curves.png").width > 500
+
+
+def test_tensorboard_finds_every_tag(trained):
+    events = EventAccumulator(str(trained)).Reload()
+    four = ["train_loss", "train_top1_error", "val_loss", "val_top1_error"]
+    layers = ["conv0/Relu", "conv1_0/add", "conv2_0/add", "conv3_0/add"]
+    assert set(events.Tags()["histograms"]) == {f"{name}/activations" for name in layers}
+    assert set(events.Tags()["scalars"]) == {
+        *four,
+        *(f"{name}_avg" for name in four),
+        *(f"{name}/sparsity" for name in layers),
+        "learning_rate",
+        "full_validation_error",
+    }
+    assert events.Graph().node
+    rates = [event.value for event in events.Scalars("learning_rate")]
+    assert rates == pytest.approx([0.1, 0.1, 0.1, 0.01])
+
+
+def test_it_says_what_it_trains_and_how_it_ended(train):
+    result = train(num_residual_blocks=5, width=16, train_steps=1)
+    assert "ResNet-32, 464,154 parameters" in result.err and "synthetic" in result.err
+    assert "\r" not in result.err
+    assert "test error" in result.out and "logs_a/model.ckpt-0" in result.out
+    assert "tensorboard --logdir logs_a" in result.out
+
+
+def test_the_seed_alone_decides_a_run(train):
+    train(version="a")
+    train(version="b")
+    assert_same_run("a", "b")
+    train(version="reports", report_freq=1, is_full_validation=True)
+    train(version="other", seed=1)
+    weights = {name: arrays_of(f"logs_{name}")["conv0/conv"] for name in ("a", "reports", "other")}
+    assert (weights["a"] == weights["reports"]).all() and (weights["a"] != weights["other"]).all()
+
+
+def test_averages_decay_by_train_ema_decay(train):
+    train(report_freq=1, train_ema_decay=0.1, train_steps=3)
+    events = events_of("logs_a")
+    a, b, c = (value for _, value in events["train_loss"][:3])
+    assert events["train_loss_avg"][2][1] == pytest.approx(0.01 * a + 0.09 * b + 0.9 * c)
+
+
+def test_extreme_sizes_are_legal(train):
+    train(padding_size=0, train_batch_size=1, validation_batch_size=10000)
+    assert [row[1] for row in curve("logs_a")[1:]] == ["0", "4", "6"]
+
+
+def test_full_validation_scores_each_image_once(train, command):
+    train(is_full_validation=True, validation_batch_size=333)
+    events, scores = events_of("logs_a"), command("eval", "--json", version="a").json
+    assert [step for step, _ in events["full_validation_error"]] == [0, 4, 6]
+    assert events["val_loss"][-1][1] == pytest.approx(scores["loss"], rel=1e-5)
+
+
+def test_held_out_images_are_called_validation_and_eval_keeps_the_test_set(train, command):
+    result = train(validation_size=500)
+    assert "5,500 training and 500 validation" in result.err and "validation error" in result.out
+    scores = command("eval", "--json", version="a").json
+    assert (scores["split"], scores["images"]) == ("test", 1000)
+
+
+def test_divergence_stops_the_run_and_keeps_good_checkpoints(train):
+    assert "diverged" in train(init_lr=1e12, train_steps=50, checkpoint_secs=0, status=1).err
+    assert all(np.isfinite(array).all() for array in arrays_of("logs_a").values())
+
+
+def test_ties_and_nans_are_never_correct():
+    nan = np.nan
+    scores = np.float32([[3, 1, 2], [1, 1, 0], [nan, 0, 0], [5, nan, 0], [2, 3, 1], [0, 0, 0]])
+    labels = np.zeros(6, int)
+    for k, wrong in [(1, [0, 1, 1, 1, 1, 1]), (2, [0, 0, 1, 1, 0, 1])]:
+        assert list(metrics.mistakes(scores, labels, k)) == wrong
+        assert float(Train().top_k_error(scores, labels, k)) == pytest.approx(np.mean(wrong))
+
+
+def test_loss_is_the_mean_cross_entropy():
+    logits = np.log(np.float32([[0.5, 0.5], [0.9, 0.1]]))
+    assert float(Train().loss(logits, [0, 1])) == pytest.approx(-np.log(0.05) / 2)
+    smoothed = -(np.log(0.5) + 0.9 * np.log(0.1) + 0.1 * np.log(0.9)) / 2
+    assert float(Train().loss(logits, [0, 1], 0.2)) == pytest.approx(smoothed)
+
+
+def test_train_test_takes_any_number_of_whitened_images(trained):
+    FLAGS.test_ckpt_path = str(trained)
+    images, labels = shapes.generate(130, seed=5)
+    whitened = cifar10_input.whitening_image(images)
+    probabilities = Train().test(whitened)
+    assert (probabilities.argmax(axis=1) == labels).mean() > 0.6
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
+    np.testing.assert_allclose(Train().test(images[:1]), probabilities[:1], atol=1e-4)
+    assert Train().test(whitened[:0]).shape == (0, 10)
+
+
+def test_muon_follows_the_gradients_singular_vectors():
+    random = np.random.default_rng(0)
+    start, gradient = random.normal(size=(2, 3, 3, 4, 5)).astype(np.float32)
+    with tf.Graph().as_default(), tf.Session() as session:
+        weights = tf.get_variable("w", initializer=start)
+        update = optimizers.apply("muon", [weights], [tf.constant(gradient)], tf.constant(0.1))
+        session.run(tf.global_variables_initializer())
+        session.run(update)
+        step = (start * np.sqrt(5) / np.linalg.norm(start) - session.run(weights)) / 0.1
+    u, s, v = np.linalg.svd(gradient.reshape(36, 5) / np.linalg.norm(gradient), full_matrices=False)
+    for _ in range(3):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    np.testing.assert_allclose(step.reshape(36, 5), u * s @ v, atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_the_fast_recipe_learns(train, command, precision):
+    flags = FAST | {"precision": precision, "width": 16, "train_batch_size": 32, "report_freq": 500}
+    assert "optimizer=muon" in train(**flags, train_steps=None, epochs=1).err
+    assert {array.dtype.name for array in arrays_of("logs_a").values() if array.ndim > 2} == {
+        "float32"
+    }
+    assert command("eval", "--json", version="a").json["top1_error"] < 0.3
+    FLAGS.version = "a"
+    with pytest.raises(UserError, match="not trained on whitened"):
+        Train().test(np.zeros((1, 32, 32, 3), np.float32))
+
+
+def test_bfloat16_stays_close_to_float32(train):
+    train(version="full", train_steps=1)
+    train(version="half", train_steps=1, precision="bfloat16")
+    full, half = (events_of(f"logs_{name}")["train_loss"][0][1] for name in ("full", "half"))
+    assert full != half and half == pytest.approx(full, rel=0.02)
+
+
+def test_another_programs_run_is_never_touched(train):
+    os.mkdir("logs_a")
+    Path("logs_a/a_error.csv").write_text("theirs")
+    assert "--version=a_2" in train(status=1).err
+    assert os.listdir("logs_a") == ["a_error.csv"]

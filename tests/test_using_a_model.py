@@ -1,0 +1,139 @@
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+from helpers import FAST, INCEPTION, contents_of
+from PIL import Image
+
+from cifar10_train import Train
+from hyper_parameters import FLAGS
+from trainkit.data import shapes
+from trainkit.runtime import tf
+
+
+def save_test_images(count):
+    images, labels = shapes.generate(1000, seed=1)
+    os.mkdir("testdata")
+    for index in range(count):
+        Image.fromarray(images[index]).save(f"testdata/{index:04}.png")
+    return images[:count], labels[:count]
+
+
+def probabilities_of(rows):
+    by_name = {(row["path"], row["label"]): float(row["probability"]) for row in rows}
+    paths = sorted({row["path"] for row in rows})
+    return np.array([[by_name[path, name] for name in shapes.CLASS_NAMES] for path in paths])
+
+
+def test_eval_agrees_with_predict_at_any_batch_size(trained, command):
+    _, labels = save_test_images(1000)
+    before = contents_of(trained)
+    answers = probabilities_of(command("predict", test_ckpt_path=trained, top_k=99).rows)
+    wrong = answers.argmax(axis=1) != labels
+    outside_top5 = (np.argsort(-answers)[:, :5] != labels[:, None]).all(axis=1)
+    for size in (1, 333):
+        scores = command("eval", "--json", test_ckpt_path=trained, test_batch_size=size).json
+        assert scores["top1_error"] == pytest.approx(wrong.mean(), abs=0.0011)
+        assert scores["top5_error"] == pytest.approx(outside_top5.mean(), abs=0.0011)
+        assert scores["loss"] == pytest.approx(
+            -np.log(answers[range(1000), labels]).mean(), rel=1e-3
+        )
+        assert scores["per_class_error"]["ring"] == pytest.approx(wrong[1::10].mean(), abs=0.011)
+        assert (scores["images"], scores["step"], scores["split"]) == (1000, 299, "test")
+    assert contents_of(trained) == before
+
+
+def test_tta_averages_flips_and_shifts(trained, command):
+    FLAGS.test_ckpt_path = str(trained)
+    images, labels = shapes.generate(1000, seed=1)
+    up, down = [1, *range(31)], [*range(1, 32), 30]
+    views = [images, images, images[:, up][:, :, up], images[:, down][:, :, down]]
+    logs = np.mean([np.log(Train().test(x)) for v in views for x in (v, v[:, :, ::-1])], axis=0)
+    loss = np.mean(np.log(np.exp(logs).sum(axis=1)) - logs[range(1000), labels])
+    scores = command("eval", "--json", "--tta").json
+    assert scores["loss"] == pytest.approx(loss, rel=1e-4) and scores["settings"]["tta"]
+
+
+def test_eval_prints_a_table_and_draws_two_pictures(trained, command):
+    table = command("eval", test_ckpt_path=trained, output="a report").out
+    assert "synthetic" in table and "top-5 error" in table and "triangle" in table
+    for name in ("confusion_matrix.png", "mistakes.png"):
+        assert np.asarray(Image.open(f"a report/{name}")).std() > 10
+
+
+def test_predict_names_what_it_cannot_read_and_goes_on(trained, command):
+    save_test_images(3)
+    alone = command("predict", "testdata/0002.png", "--json", test_ckpt_path=trained).json
+    os.truncate("testdata/0001.png", 200)
+    os.mkdir("empty")
+    paths = ("testdata", "gone.jpg", "empty")
+    result = command("predict", *paths, "--json", test_ckpt_path=trained, status=1)
+    assert all(name in result.err for name in ("0001.png", "gone.jpg", "empty"))
+    assert [row["path"] for row in result.json] == ["testdata/0000.png", "testdata/0002.png"]
+    assert result.json[1] == pytest.approx(alone[0], abs=2e-6)
+
+
+def test_users_names_stay_text(train, command, make_photos):
+    names = ("=SUM(1)", '$\\frac{,"猫$')
+    make_photos("photos", names)
+    train(dataset="folder", data_dir="photos")
+    files = ["=1+1.png", "@a,b.png", "line\nbreak.png", os.fsdecode(b"caf\xe9.png")]
+    for file in files:
+        Image.new("RGB", (9, 9)).save(file)
+    rows = command("predict", *files, version="a", top_k=2).rows
+    assert {row["label"] for row in rows} == {"'=SUM(1)", names[1]}
+    expected = ["./=1+1.png", "./@a,b.png", "line\\nbreak.png", "caf\\udce9.png"]
+    assert [row["path"] for row in rows[::2]] == expected
+    exact = command("predict", *files, "--json", version="a", top_k=2).json
+    assert [row["path"] for row in exact[::2]] == files and {r["label"] for r in exact} == set(
+        names
+    )
+    command("eval", version="a", output="report")
+    assert len(os.listdir("report")) == 2
+
+
+def run_saved_model(path, images):
+    serve = tf.saved_model.load_v2(path).signatures["serving_default"]
+    names = Path(path, "assets.extra/class_names.json").read_text()
+    return serve(images=tf.constant(images))["probabilities"].numpy(), names
+
+
+def run_tflite(path, images):
+    names = zipfile.ZipFile(path).read("class_names.json")
+    return Interpreter(path).get_signature_runner()(images=images)["probabilities"], names
+
+
+def run_onnx(path, images):
+    session = onnxruntime.InferenceSession(path)
+    names = session.get_modelmeta().custom_metadata_map["class_names"]
+    return session.run(["probabilities"], {"images": images})[0], names
+
+
+@pytest.mark.parametrize("flags", [None, FAST, INCEPTION], ids=["resnet", "fast", "inception"])
+def test_each_export_matches_predict_in_its_own_runtime(trained, train, command, flags):
+    if flags:
+        train(**flags, validation_size=10, train_steps=40, init_lr=1e-5)
+    run = "logs_a" if flags else trained
+    images, _ = save_test_images(5)
+    expected = probabilities_of(command("predict", test_ckpt_path=run, top_k=10).rows)
+    assert expected.std(axis=0).max() > 1e-3
+    for name, load in [
+        ("saved_model", run_saved_model),
+        ("tflite", run_tflite),
+        ("onnx", run_onnx),
+    ]:
+        command("export", test_ckpt_path=run, format=name, output=f"out/{name}")
+        probabilities, names = load(f"out/{name}", images)
+        np.testing.assert_allclose(probabilities, expected, atol=1e-4, err_msg=name)
+        assert tuple(json.loads(names)) == shapes.CLASS_NAMES
+
+
+def test_export_does_not_overwrite(trained, command):
+    Path("model").write_text("mine")
+    assert "exists" in command("export", test_ckpt_path=trained, output="model", status=1).err
+    assert Path("model").read_text() == "mine"
