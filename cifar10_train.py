@@ -1,6 +1,7 @@
 """Trains a network, and runs the other commands. See `python cifar10_train.py --help`."""
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -108,54 +109,53 @@ class Train:
 
     def step(self, step: int, batch: Batch) -> tuple[float, float]:
         """Runs one update. Returns the batch's loss and error from before it."""
-        loss, error = self.cluster.run(self.train_op, self._feeds(step, batch))[0]
+        train_op = self.train_ops[self.plan.schedule.image_size(step)]
+        loss, error = self.cluster.run(train_op, self._feeds(step, batch))[0]
         return float(loss), float(error)
 
     def summarize(self, step: int, batch: Batch) -> bytes:
-        if self.summary_op is None:
+        if self.summary_op is None or self.plan.settings.trains_head_only:
             return b""
         return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
 
     def _feeds(self, step: int, batch: Batch) -> dict[tf.Tensor, Any]:
-        feeds: dict[tf.Tensor, Any] = {
-            self.step_placeholder: step,
-            self.lr_placeholder: self.plan.schedule.learning_rate(step),
-            self.size_placeholder: self.plan.schedule.image_size(step),
-        }
-        for placeholders, values in zip(zip(*self.replica_inputs, strict=True), batch, strict=True):
-            feeds.update(zip(placeholders, np.split(values, len(placeholders)), strict=True))
+        rate = self.plan.schedule.learning_rate(step)
+        feeds: dict[tf.Tensor, Any] = {self.step_placeholder: step, self.lr_placeholder: rate}
+        for placeholders, values in zip((self.inputs, self.labels), batch, strict=True):
+            feeds.update(
+                zip(placeholders.values(), np.split(values, len(placeholders)), strict=True)
+            )
         return feeds
 
     def build_train_validation_graph(self, plan: Plan, cluster: distribute.Cluster) -> None:
-        """Builds the network for validation, and again on each replica for training."""
+        """Builds the step for each image size and each replica, and the network for validation."""
         self.plan, self.cluster = plan, cluster
         net, strategy = plan.architecture, cluster.strategy
         self.step_placeholder = tf.placeholder(tf.int64, [], "step")
         self.lr_placeholder = tf.placeholder(tf.float32, [], "learning_rate")
-        self.size_placeholder = tf.placeholder(tf.int32, [], "image_size")
-        self.replica_inputs: list[tuple[tf.Tensor, tf.Tensor]] = []
-
+        self.inputs: dict[int, tf.Tensor] = {}  # By replica, as are the labels.
+        self.labels: dict[int, tf.Tensor] = {}
+        self.train_ops = {}
         freeze = variables.train_only(trained_names(net, plan.settings))
-        with strategy.scope():
-            with tf.variable_scope(tf.get_variable_scope(), custom_getter=freeze):
-                results = strategy.run(self._replica_step)
-            self.train_op = strategy.experimental_local_results(results)
-            self.summary_op = None if plan.settings.trains_head_only else tf.summary.merge_all()
+        with strategy.scope(), tf.variable_scope("", custom_getter=freeze, reuse=tf.AUTO_REUSE):
+            for size in plan.schedule.image_sizes():
+                cluster.graph.clear_collection(tf.GraphKeys.UPDATE_OPS)
+                results = strategy.run(functools.partial(self._replica_step, size))
+                self.train_ops[size] = strategy.experimental_local_results(results)
+                if size == net.image_size:
+                    self.summary_op = tf.summary.merge_all()
             with tf.name_scope("validation"):
                 self.vali_images = net.placeholder()
                 self.vali_outputs = net.build(net.prepare(self.vali_images), Mode(reuse=True))
             variables.assign_all(cluster.session, plan.state)
 
-    def _replica_step(self) -> tf.Tensor:
+    def _replica_step(self, image_size: int) -> tf.Tensor:
         """One replica's part of a step. Returns the whole batch's loss and error."""
-        net, settings, replicas = (
-            self.plan.architecture,
-            self.plan.settings,
-            self.cluster.num_replicas,
-        )
-        replica = distribute.replica_index()
-        images = net.placeholder(settings.train_batch_size // replicas)
-        labels = tf.placeholder(tf.int32, images.shape[:1], "labels")
+        net, settings = self.plan.architecture, self.plan.settings
+        replica, replicas = distribute.replica_index(), self.cluster.num_replicas
+        rows = settings.train_batch_size // replicas
+        images = self.inputs.setdefault(replica, net.placeholder(rows))
+        labels = self.labels.setdefault(replica, tf.placeholder(tf.int32, [rows], "labels"))
         mode = Mode(
             layers.Statistics("update"),
             training=True,
@@ -163,23 +163,18 @@ class Train:
             dtype=compute_dtype(settings.precision),
             dropout_seed=tf.stack([settings.seed * replicas + replica, self.step_placeholder]),
         )
-        size = self.size_placeholder if settings.small_images else None
-        outputs = net.build(net.prepare(images, size), mode)
-        self.replica_inputs.append(
-            (outputs.features if settings.trains_head_only else images, labels)
-        )
+        logits, features, aux_logits = net.build(net.prepare(images, image_size), mode)
 
-        loss = self.loss(outputs.logits, labels, settings.label_smoothing)
-        if outputs.aux_logits is not None and not settings.trains_head_only:
-            loss += AUX_LOSS_WEIGHT * self.loss(
-                outputs.aux_logits, labels, settings.label_smoothing
-            )
+        loss = self.loss(logits, labels, settings.label_smoothing)
+        if settings.trains_head_only:
+            self.inputs[replica] = features  # Feed stores these, so the body never runs.
+        elif aux_logits is not None:
+            loss += AUX_LOSS_WEIGHT * self.loss(aux_logits, labels, settings.label_smoothing)
         # Replicas' losses and gradients are summed, so just one of them adds the weight decay.
-        decay = (
-            tf.losses.get_regularization_losses() if replica == 0 and settings.weight_decay else []
-        )
-        loss = tf.add_n([loss / replicas, *decay])
-        error = self.top_k_error(outputs.logits, labels, 1) / replicas
+        loss /= replicas
+        if replica == 0 and settings.weight_decay:
+            loss += tf.losses.get_regularization_loss()
+        error = self.top_k_error(logits, labels, 1) / replicas
 
         weights = tf.trainable_variables()
         *gradients, totals = distribute.sum_over_replicas(

@@ -60,8 +60,9 @@ class _Layers:
             weights = self.weights([*kernel, net.shape[-1], depth], stddev)
             net = layers.conv2d(net, weights, stride, padding)
             with tf.variable_scope("BatchNorm"):
+                gamma = None if self.options.torchvision else 1.0
                 net = layers.batch_norm(
-                    net, depth, self.statistics, epsilon=BN_EPSILON, scale=self.options.torchvision
+                    net, depth, self.statistics, epsilon=BN_EPSILON, fixed_gamma=gamma
                 )
             return tf.nn.relu(net)
 

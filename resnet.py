@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from hyper_parameters import FLAGS
-from trainkit import layers
+from trainkit import layers, winograd
 from trainkit.runtime import tf
 
 BN_EPSILON = 0.001
+FAST_GAMMA = 3.0  # With inputs this wide, ELU is a ReLU with a rounded corner.
 XAVIER = tf.glorot_uniform_initializer()
 
 
@@ -24,8 +25,9 @@ class Options:
     weight_decay: float | None = None  # None takes FLAGS.weight_decay.
     num_classes: int = 10
     width: int = 16  # Channels of the first stage.
-    fast: bool = False  # The fast recipe's network: whitened patches, max pools and no gamma.
+    fast: bool = False  # The fast recipe's network: whitened patches, max pools, ELU, fixed gamma.
     dtype: tf.DType = tf.float32  # Of the activations. Weights and logits are always float32.
+    winograd: bool = False  # The same convolutions by fewer multiplications, on small grids.
 
 
 ORIGINAL = Options()
@@ -69,20 +71,24 @@ def batch_normalization_layer(
     input_layer: tf.Tensor, dimension: int, *, options: Options = ORIGINAL
 ) -> tf.Tensor:
     """Normalises each of the `dimension` channels."""
+    gamma = FAST_GAMMA if options.fast else None
     return layers.batch_norm(
-        input_layer, dimension, options.statistics, epsilon=BN_EPSILON, scale=not options.fast
+        input_layer, dimension, options.statistics, epsilon=BN_EPSILON, fixed_gamma=gamma
     )
 
 
 def _conv(x: tf.Tensor, filter_shape: Sequence[int], stride: int, options: Options) -> tf.Tensor:
     filters = create_variables("conv", filter_shape, options=options)
-    if options.fast and stride > 1:
-        return tf.nn.max_pool(layers.conv2d(x, filters), stride, stride, "VALID")
-    return layers.conv2d(x, filters, stride)
+    if not options.fast:
+        return layers.conv2d(x, filters, stride)
+    is_small = options.winograd and x.shape[1] <= winograd.MAX_SIDE
+    x = winograd.conv3x3(x, filters) if is_small else layers.conv2d(x, filters)
+    return tf.nn.max_pool(x, stride, stride, "VALID") if stride > 1 else x
 
 
 def _bn_relu(x: tf.Tensor, options: Options) -> tf.Tensor:
-    return tf.nn.relu(batch_normalization_layer(x, x.shape[-1], options=options))
+    x = batch_normalization_layer(x, x.shape[-1], options=options)
+    return layers.elu(x) if options.fast else tf.nn.relu(x)
 
 
 def conv_bn_relu_layer(
@@ -156,7 +162,8 @@ def inference(
 
     with tf.variable_scope("fc", reuse=reuse):
         net = tf.cast(_bn_relu(net, options), tf.float32)
-        features = layers.mark_features(tf.reduce_mean(net, [1, 2]))
+        features = tf.reduce_mean(net, [1, 2])
+        features = layers.mark_features(features / FAST_GAMMA if options.fast else features)
         return output_layer(features, options.num_classes, options=options)
 
 

@@ -14,7 +14,7 @@ from hyper_parameters import Settings, UserError
 from trainkit import layers
 from trainkit.checkpoints import Arrays
 from trainkit.data.dataset import Images
-from trainkit.runtime import tf
+from trainkit.runtime import gpu_count, tf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +65,15 @@ class Architecture:
         """The settings that these weights dictate."""
         return {name: getattr(self, name) for name in ("model", "variant", *self.row.size_settings)}
 
-    def prepare(self, images: tf.Tensor, size: tf.Tensor | None = None) -> tf.Tensor:
+    def prepare(self, images: tf.Tensor, size: int | None = None) -> tf.Tensor:
         """From uint8 to the network's input. `size` replaces image_size for some training steps."""
         prepared = self.row.normalizers[self.variant](images)
-        if size is None and self.image_size == self.input_size:
+        size = size or self.image_size
+        if size == self.input_size:
             return prepared
-        size = self.image_size if size is None else size
+        margin = min(self.input_size - size, self.input_size // 8) // 2
+        if margin > 0:  # Shrink partly by cropping, to keep objects near their usual scale.
+            prepared = prepared[:, margin:-margin, margin:-margin]
         return tf.image.resize_bilinear(prepared, [size, size], half_pixel_centers=True)
 
     def build(self, prepared: tf.Tensor, mode: Mode) -> Outputs:
@@ -118,6 +121,7 @@ def _build_resnet(net: Architecture, images: tf.Tensor, mode: Mode) -> tuple[tf.
         width=net.width,
         fast=net.variant == "fast",
         dtype=mode.dtype,
+        winograd=mode.training and mode.dtype == tf.float32 and not gpu_count(),
     )
     return resnet.inference(images, net.num_residual_blocks, mode.reuse, options=options), None
 

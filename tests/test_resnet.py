@@ -10,7 +10,7 @@ import cifar10_input
 import resnet
 from cifar10_train import Train
 from hyper_parameters import FLAGS
-from trainkit import layers
+from trainkit import layers, winograd
 from trainkit.data.batches import Batch, Batches
 from trainkit.runtime import tf
 
@@ -151,6 +151,23 @@ def test_the_fast_networks_first_layer_whitens_patches():
     np.testing.assert_allclose(responses[:, :12], -responses[:, 12:])
     moments = responses[:, :12].T @ responses[:, :12] / len(responses)
     np.testing.assert_allclose(moments, np.eye(12), atol=0.01)
+
+
+@pytest.mark.parametrize("side", range(1, winograd.MAX_SIDE + 1))
+def test_winograd_equals_direct_convolution_with_its_gradients(session, side):
+    random = np.random.default_rng(side)
+    shapes = [(4, side, side, 5), (3, 3, 5, 7), (4, side, side, 7)]
+    x, filters, upstream = (tf.constant(random.normal(size=shape), tf.float32) for shape in shapes)
+    results = [winograd.conv3x3(x, filters), tf.nn.conv2d(x, filters, 1, "SAME")]
+    ours, direct = session.run([[y, *tf.gradients(y, [x, filters], upstream)] for y in results])
+    for actual, expected in zip(ours, direct, strict=True):
+        assert abs(actual - expected).max() < 5e-4 * abs(expected).max()
+
+
+def test_elu_has_tensorflows_values_and_gradient(session):
+    x = tf.linspace(-4.0, 4.0, 30)
+    ours, theirs = session.run([[y, *tf.gradients(y, x)] for y in (layers.elu(x), tf.nn.elu(x))])
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
 def test_variables_equal_the_originals(reference, session):

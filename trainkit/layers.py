@@ -28,9 +28,14 @@ def conv2d(x: tf.Tensor, filters: tf.Tensor, stride: int = 1, padding: str = "SA
 
 
 def batch_norm(
-    x: tf.Tensor, channels: int, statistics: Statistics, *, epsilon: float, scale: bool
+    x: tf.Tensor,
+    channels: int,
+    statistics: Statistics,
+    *,
+    epsilon: float,
+    fixed_gamma: float | None,
 ) -> tf.Tensor:
-    """Fused batch norm, with its variables in the current scope. `scale` adds gamma."""
+    """Fused batch norm, with its variables in the current scope. Gamma is learnt unless fixed."""
 
     def variable(name: str, value: float, **options: Any) -> tf.Variable:
         return tf.get_variable(
@@ -38,7 +43,7 @@ def batch_norm(
         )
 
     beta = variable("beta", 0)
-    gamma = variable("gamma", 1) if scale else tf.ones([channels])
+    gamma = variable("gamma", 1) if fixed_gamma is None else tf.fill([channels], fixed_gamma)
     if statistics.mode == "batch":
         return tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)[0]
 
@@ -53,6 +58,17 @@ def batch_norm(
         update = average.assign_sub((1 - statistics.decay) * (average - value))
         tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(update))
     return normalized
+
+
+def elu(x: tf.Tensor) -> tf.Tensor:
+    """tf.nn.elu, with a gradient that takes one pass over memory in place of three."""
+
+    @tf.custom_gradient
+    def activation(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        y = tf.nn.elu(x)
+        return y, lambda upstream: tf.raw_ops.EluGrad(gradients=upstream, outputs=y)
+
+    return activation(x)
 
 
 def l2_penalty(weight_decay: float) -> Any:

@@ -6,6 +6,9 @@ from trainkit.runtime import tf
 
 SLOT_SUFFIX = "/Momentum"  # tf.train.MomentumOptimizer's name, as in the original's checkpoints.
 
+# Under Muon, the rates of what is not a filter, as multiples of the filters' rate.
+BETA_RATE, HEAD_RATE = 150.0, 3.3
+
 # (weights, their velocity, their gradient, the learning rate) -> the update op
 Rule = Callable[[tf.Variable, tf.Variable, tf.Tensor, tf.Tensor], tf.Operation]
 
@@ -31,13 +34,16 @@ def _apply_momentum(
 
 def orthogonalize(matrix: tf.Tensor) -> tf.Tensor:
     """Pushes the singular values of a matrix towards 1, by three Newton-Schulz steps."""
-    matrix /= tf.norm(matrix) + 1e-7
-    identity = tf.eye(matrix.shape[1])
+    # Each step multiplies by a polynomial of the Gram matrix. That is far smaller than a tall
+    # matrix of filters, so the steps work on it alone, and their product is applied once.
+    gram = tf.matmul(matrix, matrix, transpose_a=True)
+    squared_norm = tf.linalg.trace(gram) + 1e-14
+    gram, factors = gram / squared_norm, []
     for _ in range(3):
-        gram = tf.matmul(matrix, matrix, transpose_a=True)
         # Keller Jordan's coefficients for Muon: fast growth, at the price of a loose fit to 1.
-        matrix = matrix @ (3.4445 * identity - 4.7750 * gram + 2.0315 * gram @ gram)
-    return matrix
+        factors.append(3.4445 * tf.eye(gram.shape[0]) - 4.7750 * gram + 2.0315 * gram @ gram)
+        gram = factors[-1] @ gram @ factors[-1]
+    return matrix @ (factors[0] @ factors[1] @ factors[2] * tf.rsqrt(squared_norm))
 
 
 def _apply_muon(
@@ -45,7 +51,8 @@ def _apply_muon(
 ) -> tf.Operation:
     """Orthogonalised momentum for the filters, and Nesterov momentum for the rest."""
     if len(weights.shape) != 4:
-        return _apply_momentum(weights, velocity, gradient, rate * (0.3 / 0.09), 0.85, True)
+        scale = BETA_RATE if weights.name.endswith("/beta:0") else HEAD_RATE
+        return _apply_momentum(weights, velocity, gradient, scale * rate, 0.85, nesterov=True)
     decay, channels = 0.6, weights.shape[-1]
     direction = gradient + decay * velocity.assign(decay * velocity + gradient)
     direction = tf.reshape(orthogonalize(tf.reshape(direction, [-1, channels])), weights.shape)

@@ -34,11 +34,17 @@ class Schedule:
 
     def image_size(self, step: int) -> int:
         """Early steps may see smaller images, which cost less."""
+        parts = self.settings.small_images
+        return self._scaled(next((scale for until, scale in parts if step < until * self.steps), 1))
+
+    def image_sizes(self) -> list[int]:
+        """Every size that occurs, largest first."""
+        scales = [1, *(scale for _, scale in self.settings.small_images)]
+        return sorted(set(map(self._scaled, scales)), reverse=True)
+
+    def _scaled(self, scale: float) -> int:
         full = self.settings.image_size
-        for until, scale in self.settings.small_images:
-            if step < until * self.steps:
-                return max(round(full * scale), min(full, 16))
-        return full
+        return max(round(full * scale), min(full, 16))
 
     def work_from(self, step: int) -> float:
         """The cost of the steps from this one on, in steps at the full image size."""
