@@ -75,19 +75,35 @@ def our_evaluation(model: str, variant: str, size: int, batch_size: int) -> Step
         yield classifier.logits(images)
 
 
+def _operations_of_step(flags: dict[str, Any]) -> int:
+    """The floating-point operations in the convolutions and matrix products that a step runs."""
+    from trainkit.runtime import tf
+
+    with _trainer(flags) as trainer:
+        graph, total = trainer.cluster.graph, 0
+        needed = tf.graph_util.extract_sub_graph(
+            graph.as_graph_def(), [trainer.train_ops[32][0].op.name]
+        )
+        for op in (graph.get_operation_by_name(node.name) for node in needed.node):
+            if op.type.startswith("Conv2D"):
+                filters = op.outputs[0] if op.type == "Conv2DBackpropFilter" else op.inputs[1]
+                result = op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
+                total += 2 * result.shape.num_elements() * filters.shape[:3].num_elements()
+            elif "MatMul" in op.type:
+                total += 2 * op.inputs[0].shape.num_elements() * op.outputs[0].shape[-1]
+        return total
+
+
 def matmul_of_fast_step() -> Steps:
-    """One large float32 product, with as many operations as a fast step's convolutions have."""
+    """One large float32 product, with as many operations as a fast step has."""
     from trainkit.runtime import session_config, tf
 
-    with _trainer(FAST) as trainer:
-        operations = 0
-        for op in trainer.cluster.graph.get_operations():
-            if op.type == "Conv2D" and not op.name.startswith("validation"):
-                # Forward, and each of the two gradients that the layer needs.
-                passes = 1 + sum(c.type.startswith("Conv2DBackprop") for c in _consumers(op))
-                kernel = op.inputs[1].shape[:3].num_elements()
-                operations += 2 * passes * kernel * op.outputs[0].shape.num_elements()
-    print(f"  A fast step's convolutions are {operations / 1e9:.1f} GFLOP.", file=sys.stderr)
+    operations = _operations_of_step(FAST)
+    direct = _operations_of_step(FAST | {"precision": "bfloat16"})
+    print(
+        f"A fast step is {operations / 1e9:.1f} GFLOP, or {direct / 1e9:.1f} without Toom-Cook.",
+        file=sys.stderr,
+    )
     side = 64 * round((operations / 2) ** (1 / 3) / 64)
     with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
         left = tf.Variable(tf.random.normal([round(operations / 2 / side**2), side]))
@@ -95,13 +111,6 @@ def matmul_of_fast_step() -> Steps:
         session.run(tf.global_variables_initializer())
         while True:
             yield session.run(product)
-
-
-def _consumers(convolution: Any) -> list[Any]:
-    """The gradient ops of a convolution that the update really uses."""
-    prefix = f"gradients/{convolution.name}_grad/"
-    found = [op for op in convolution.graph.get_operations() if op.name.startswith(prefix)]
-    return [op for op in found if op.outputs and op.outputs[0].consumers()]
 
 
 def original_resnet() -> Steps:

@@ -23,6 +23,18 @@ CASES = {
 }
 
 
+def start_contender(name: str, data_dir: str) -> "subprocess.Popen[str]":
+    environment = {"TF_ENABLE_ONEDNN_OPTS": "0"} if name == "original_resnet" else {}
+    here = Path(__file__).absolute().parent
+    return subprocess.Popen(
+        [sys.executable, here / "contenders.py", name, data_dir],
+        env=os.environ | environment | {"PYTHONPATH": str(here.parent)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
 def take_turn(process: "subprocess.Popen[str]", steps: int) -> float:
     assert process.stdin and process.stdout
     print(steps, file=process.stdin, flush=True)
@@ -31,16 +43,7 @@ def take_turn(process: "subprocess.Popen[str]", steps: int) -> float:
 
 def compare(case: str, data_dir: str, rounds: int) -> None:
     steps, names = CASES[case]
-    processes = {}
-    for name in names:
-        environment = {"TF_ENABLE_ONEDNN_OPTS": "0"} if name == "original_resnet" else {}
-        processes[name] = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("contenders.py"), name, data_dir],
-            env=os.environ | environment | {"PYTHONPATH": str(Path(__file__).parents[1])},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+    processes = {name: start_contender(name, data_dir) for name in names}
     for process in processes.values():
         take_turn(process, 2)
     turns = [{name: take_turn(processes[name], steps) for name in names} for _ in range(rounds)]

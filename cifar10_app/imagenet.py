@@ -5,8 +5,8 @@ import logging
 from collections import Counter
 from pathlib import Path
 
-import huggingface_hub
 import safetensors.numpy
+from huggingface_hub import constants, hf_hub_download
 
 from hyper_parameters import UserError
 from trainkit.checkpoints import Arrays
@@ -42,9 +42,9 @@ def _fetch(repository: str, name: str, revision: str) -> Path:
     """A pinned revision that is in the cache is used without asking the network."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+        return Path(hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # The Hub's errors, and those of whichever HTTP client it uses.
-        cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+        cache = Path(constants.HF_HUB_CACHE)
         place = cache / f"models--{repository.replace('/', '--')}" / "snapshots" / revision / name
         raise UserError(
             f"Could not download {name} of {repository} ({type(error).__name__}). Fetch\n"

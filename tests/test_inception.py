@@ -2,7 +2,7 @@ import csv
 import json
 import runpy
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 from helpers import INCEPTION, arrays_of, events_of, save_plainly

@@ -14,7 +14,7 @@ MAX_SIDE = 8
 
 
 def _evaluation(coefficients: int, points: int) -> np.ndarray:
-    """A Vandermonde matrix. Points (cos, sin), spread over a half circle, keep it well conditioned."""
+    """A Vandermonde matrix. Points (cos, sin) around a half circle keep it well conditioned."""
     angles, powers = np.pi * (np.arange(points)[:, None] + 0.5) / points, np.arange(coefficients)
     return np.cos(angles) ** powers * np.sin(angles) ** powers[::-1]
 

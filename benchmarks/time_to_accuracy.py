@@ -1,0 +1,136 @@
+"""Test error against time, for the fast recipe. Needs an idle machine, and over an hour.
+
+    python benchmarks/time_to_accuracy.py --data_dir=cifar10_data
+
+Twice a minute the run is paused, and steps of the classic recipe are timed, so that both meet the
+same noise. Runs and results stay in --output, and a second call does only what is missing.
+"""
+
+import argparse
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import product
+from matplotlib.figure import Figure
+from step_time import start_contender, take_turn
+
+CLASSIC_STEPS = 80_000
+CLASSIC_ERROR = 0.083  # Of a full run of the original scripts. See docs/original.md.
+
+
+class Row(NamedTuple):
+    flags: str
+    precision: str
+    seeds: int
+
+
+LONG = "--epochs=24 --width=64 --padding_size=3"
+ROWS = {
+    "default": Row("", "float32", 3),
+    "long": Row(LONG, "float32", 1),
+    "default_bfloat16": Row("", "bfloat16", 1),
+    "short": Row("--epochs=3", "float32", 1),
+    "long_bfloat16": Row(LONG, "bfloat16", 1),
+}
+
+
+def measure(version: str, row: Row, seed: int, data_dir: str) -> dict[str, float]:
+    if os.path.exists(f"logs_{version}"):
+        sys.exit(f"Remove logs_{version} from --output: a run that continues cannot be timed.")
+    classic = start_contender("resnet", data_dir)
+    take_turn(classic, 3)
+    flags = ["--recipe=fast", *row.flags.split(), f"--precision={row.precision}", f"--seed={seed}"]
+    command = [*product.COMMAND, *flags, f"--data_dir={data_dir}", f"--version={version}"]
+    seconds, step_times = 0.0, []
+    with subprocess.Popen(command, stdout=sys.stderr) as run:
+        while run.returncode is None:
+            started = time.perf_counter()
+            run.send_signal(signal.SIGCONT)
+            try:
+                run.wait(30)
+            except subprocess.TimeoutExpired:
+                run.send_signal(signal.SIGSTOP)
+            seconds += time.perf_counter() - started
+            take_turn(classic, 1)  # Warms the caches.
+            step_times.append(take_turn(classic, 4))
+    classic.communicate()
+    if run.returncode:
+        sys.exit(run.returncode)
+
+    def error(*more: str) -> float:
+        scores = product.run("eval", "--json", f"--version={version}", *more).output
+        return float(json.loads(scores)["top1_error"])
+
+    return {
+        "seconds": seconds,
+        "classic_seconds": CLASSIC_STEPS * statistics.mean(step_times),
+        "error": error(),
+        "tta_error": error("--tta"),
+    }
+
+
+def mean_of(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
+
+
+def print_table(results: dict[str, Any]) -> None:
+    print("| Flags | Precision | Test error | With `--tta` | Time | Of classic |")
+    print("|---|---|---|---|---|---|")
+    for name, runs in results.items():
+        row, mean = ROWS[name], mean_of(runs)
+        each = f" ({', '.join(format(run['error'], '.2%') for run in runs)})" * (len(runs) > 1)
+        print(
+            f"| `{f'--recipe=fast {row.flags}'.strip()}` | {row.precision} "
+            f"| {mean['error']:.2%}{each} | {mean['tta_error']:.2%} | {mean['seconds']:,.0f} s "
+            f"| 1/{mean['classic_seconds'] / mean['seconds']:.1f} |"
+        )
+
+
+def draw(results: dict[str, Any], path: str) -> None:
+    figure = Figure((7, 3.8), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for precision, colour in (("float32", "C0"), ("bfloat16", "C1")):
+        means = [mean_of(runs) for name, runs in results.items() if precision in ROWS[name]]
+        means.sort(key=lambda mean: mean["seconds"])
+        minutes = [mean["seconds"] / 60 for mean in means]
+        for key, style, suffix in (("error", "o-", ""), ("tta_error", ".:", ", eval --tta")):
+            errors = [100 * mean[key] for mean in means]
+            axes.plot(minutes, errors, style, color=colour, label=f"fast, {precision}{suffix}")
+    classic = mean_of([run for runs in results.values() for run in runs])["classic_seconds"] / 60
+    axes.plot(classic, 100 * CLASSIC_ERROR, "ks", label="classic (time extrapolated)")
+    axes.set(xscale="log", xlabel="minutes for the whole command", ylabel="CIFAR-10 test error (%)")
+    axes.set_xticks([1, 3, 10, 30, 100, 300], ["1", "3", "10", "30", "100", "300"])
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
+    parser.add_argument("--data_dir", default="cifar10_data")
+    parser.add_argument("--output", default="logs_time_to_accuracy")
+    arguments = parser.parse_args()
+    data_dir = os.path.abspath(arguments.data_dir)
+    os.makedirs(arguments.output, exist_ok=True)
+    os.chdir(arguments.output)
+    stored = Path("results.json")
+    results = json.loads(stored.read_text()) if stored.exists() else {}
+    for name in arguments.rows:
+        runs = results.setdefault(name, [])
+        for seed in range(len(runs), ROWS[name].seeds):
+            runs.append(measure(f"{name}_{seed}", ROWS[name], seed, data_dir))
+            stored.write_text(json.dumps(results, indent=2))
+    print_table(results)
+    draw(results, "time_to_accuracy.png")
+
+
+if __name__ == "__main__":
+    main()
