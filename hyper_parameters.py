@@ -189,7 +189,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "variant": "fast",
         "num_residual_blocks": 1,
         "width": 48,
-        "epochs": 12,
+        "epochs": 13,
         "train_batch_size": 256,
         "optimizer": "muon",
         "schedule": "linear",

@@ -31,7 +31,7 @@ class Row(NamedTuple):
     seeds: int
 
 
-LONG = "--epochs=24 --width=64 --padding_size=3"
+LONG = "--epochs=27 --width=64 --padding_size=3"
 ROWS = {
     "default": Row("", "float32", 3),
     "long": Row(LONG, "float32", 1),

@@ -49,11 +49,12 @@ class Classifier:
         return logits
 
     def logits_with_tta(self, images: np.ndarray) -> np.ndarray:
-        """The mean over each image, two diagonal one-pixel shifts of it, and their mirrors."""
+        """The mean over each image, its four diagonal one-pixel shifts, and their mirrors."""
         padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect")
-        views = [(0.5, images), (0.25, padded[:, :-2, :-2]), (0.25, padded[:, 2:, 2:])]
-        both = [share * (self.logits(v) + self.logits(v[:, :, ::-1])) / 2 for share, v in views]
-        return np.asarray(np.sum(both, axis=0))
+        sides = slice(None, -2), slice(2, None)
+        views = [images, *(padded[:, rows, columns] for rows in sides for columns in sides)]
+        views += [view[:, :, ::-1] for view in views]
+        return np.asarray(np.mean([self.logits(view) for view in views], axis=0))
 
 
 def open_classifier(restored: restore.Restored, settings: Settings) -> Classifier:

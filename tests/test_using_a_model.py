@@ -52,7 +52,7 @@ def test_tta_averages_flips_and_shifts(trained, command):
     FLAGS.test_ckpt_path = str(trained)
     images, labels = shapes.generate(1000, seed=1)
     up, down = [1, *range(31)], [*range(1, 32), 30]
-    views = [images, images, images[:, up][:, :, up], images[:, down][:, :, down]]
+    views = [images, *(images[:, y][:, :, x] for y in (up, down) for x in (up, down))]
     logs = np.mean([np.log(Train().test(x)) for v in views for x in (v, v[:, :, ::-1])], axis=0)
     loss = np.mean(np.log(np.exp(logs).sum(axis=1)) - logs[range(1000), labels])
     scores = command("eval", "--json", "--tta").json
