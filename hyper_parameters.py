@@ -172,17 +172,6 @@ MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 
-FOLDER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "resnet": {"epochs": 30, "train_batch_size": 32, "report_freq": 50},
-    "inception_v3": {
-        "epochs": 30,
-        "train_batch_size": 16,
-        "validation_batch_size": 32,
-        "report_freq": 50,
-        "image_size": 299,
-    },
-}
-
 RECIPES: dict[str, dict[str, Any]] = {
     "classic": {},
     "fast": {
@@ -206,6 +195,18 @@ RECIPES: dict[str, dict[str, Any]] = {
         "train_batch_size": 32,
         "schedule": "linear",
         "init_lr": 0.01,
+    },
+}
+
+# Folders are small beside CIFAR, and need smaller batches to get enough steps.
+FOLDER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "resnet": {"epochs": 30, "train_batch_size": 32, "report_freq": 50},
+    "inception_v3": {
+        "epochs": 30,
+        "train_batch_size": 16,
+        "validation_batch_size": 32,
+        "report_freq": 50,
+        "image_size": 299,
     },
 }
 
@@ -333,8 +334,8 @@ def resolve(
     chosen = {**defaults, **architecture, **given}
     overrides = {
         **MODEL_DEFAULTS[chosen["model"]],
-        **(FOLDER_DEFAULTS[chosen["model"]] if chosen["dataset"] == "folder" else {}),
         **RECIPES[chosen["recipe"]],
+        **(FOLDER_DEFAULTS[chosen["model"]] if chosen["dataset"] == "folder" else {}),
     }
     if "train_steps" in given:
         overrides["epochs"] = defaults["epochs"] = 0

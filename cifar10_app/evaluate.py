@@ -56,7 +56,7 @@ def _images_to_score(settings: Settings, restored: restore.Restored) -> ScoredIm
         settings = datasets.with_data_of_run(settings, description)
 
     if settings.dataset == "folder":
-        if not description and "data_dir" not in settings.given:
+        if not description.get("photos") and "data_dir" not in settings.given:
             raise UserError("Give --data_dir: the photos to score, with one folder for each class.")
         if "data_dir" not in settings.given and settings.data_dir != description.get("data_dir"):
             raise UserError(

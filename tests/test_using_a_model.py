@@ -66,6 +66,12 @@ def test_eval_prints_a_table_and_draws_two_pictures(trained, command):
         assert np.asarray(Image.open(f"a report/{name}")).std() > 10
 
 
+def test_eval_of_photos_asks_where_they_are(trained, command):
+    for model in (trained, "pretrained:cifar10"):
+        message = command("eval", test_ckpt_path=model, dataset="folder", status=1).err
+        assert "Give --data_dir: the photos to score" in message
+
+
 def test_predict_names_what_it_cannot_read_and_goes_on(trained, command):
     save_test_images(3)
     alone = command("predict", "testdata/0002.png", "--json", test_ckpt_path=trained).json
