@@ -70,11 +70,9 @@ def _crop_and_flip(
     padded: np.ndarray, padding_size: int, chance: np.ndarray, flips: np.ndarray
 ) -> np.ndarray:
     height, width = (side - 2 * padding_size for side in padded.shape[1:3])
-    windows = np.lib.stride_tricks.sliding_window_view(
-        padded, (height, width, IMG_DEPTH), (1, 2, 3)
-    )
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (1, height, width, IMG_DEPTH))
     top, left = (chance[:, :2].T * (2 * padding_size + 1)).astype(int)
-    crops = windows[np.arange(len(padded)), top, left, 0]
+    crops = windows[np.arange(len(padded)), top, left, 0, 0]
     crops[flips] = crops[flips, :, ::-1]
     return crops
 

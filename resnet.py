@@ -169,7 +169,7 @@ def inference(
 
 def whitening_filters(images: np.ndarray) -> np.ndarray:
     """The fast network's fixed first layer, which decorrelates the 2x2 patches of `images`."""
-    windows = np.lib.stride_tricks.sliding_window_view(images, (2, 2, 3), (1, 2, 3))
+    windows = np.lib.stride_tricks.sliding_window_view(images, (1, 2, 2, 3))
     patches = windows.reshape(-1, 12).astype(np.float64)
     variances, directions = np.linalg.eigh(patches.T @ patches / len(patches))
     filters = (directions / np.sqrt(variances + 1.25e-4)).reshape(2, 2, 3, 12)
