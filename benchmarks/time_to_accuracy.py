@@ -98,6 +98,8 @@ def draw(results: dict[str, Any], path: str) -> None:
     axes = figure.subplots()
     for precision, colour in (("float32", "C0"), ("bfloat16", "C1")):
         means = [mean_of(runs) for name, runs in results.items() if precision in ROWS[name]]
+        if not means:
+            continue
         means.sort(key=lambda mean: mean["seconds"])
         minutes = [mean["seconds"] / 60 for mean in means]
         for key, style, suffix in (("error", "o-", ""), ("tta_error", ".:", ", eval --tta")):
