@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -15,19 +14,18 @@ from cifar10_app import command_line, messages, restore
 from cifar10_app.classifier import classify_array
 from cifar10_app.evaluate import evaluate
 from cifar10_app.export import export
-from cifar10_app.feed import Feed, Score
+from cifar10_app.feed import Feed
+from cifar10_app.journal import Journal
 from cifar10_app.models import Mode
-from cifar10_app.plan import Plan, agree_on_plan, trained_names
+from cifar10_app.plan import Plan, agree_on_plan
 from cifar10_app.predict import predict
 from hyper_parameters import UserError, resolve
 from trainkit import distribute, layers, optimizers, variables
 from trainkit.console import note
 from trainkit.data.batches import Batch, prefetched
-from trainkit.history import History
-from trainkit.reporter import Reporter
-from trainkit.run import MILESTONE_STEPS, Run, diverged
+from trainkit.run import Run
 from trainkit.runtime import compute_dtype, tf
-from trainkit.signals import Stopped, StopRequest
+from trainkit.signals import Stopped
 
 AUX_LOSS_WEIGHT = 0.4
 
@@ -42,70 +40,32 @@ class Train:
             with cluster.together():
                 run = stack.enter_context(Run(settings.version)) if cluster.is_chief else None
             plan = agree_on_plan(cluster, run)
-            if plan.first_step >= plan.schedule.steps:
+            if not plan.steps:
                 messages.already_finished(plan)
                 return
             self.build_train_validation_graph(plan, cluster)
             messages.announce(plan, cluster)
-            self.feed = Feed(plan, cluster, self.vali_images, self.vali_outputs)
-            self._loop(run)
+            feed = Feed(plan, cluster, self.vali_images, self.vali_outputs)
+            with Journal(plan, cluster, run) as journal:
+                self._loop(feed, journal)
 
-    def _loop(self, run: Run | None) -> None:
-        """Steps, validates, reports and saves. Only the chief has a `run` to write to."""
-        plan, cluster, settings = self.plan, self.cluster, self.plan.settings
-        steps = range(plan.first_step, plan.schedule.steps)
-        history = History(plan.state, settings.train_ema_decay)
-        reporter = Reporter(plan.schedule, steps.start, plan.dataset.validation_name)
-        if run:
-            run.begin(steps.start, plan.description, history, cluster.graph)
+    def _loop(self, feed: Feed, journal: Journal) -> None:
+        """Steps, validates, reports and saves."""
+        settings, steps = self.plan.settings, self.plan.steps
+        for step, batch in zip(steps, prefetched(feed.batches.at, steps), strict=True):
+            is_report_step = step % settings.report_freq == 0
+            if is_report_step:  # Before the update, as in the original.
+                score = feed.validate(step, full=settings.is_full_validation)
+                activations = self.summarize(step, batch)
 
-        def report(step: int, score: Score, activations: bytes = b"") -> None:
-            closing = step == steps.stop
-            scalars = history.add_row(step, error, score.loss, score.error, closing=closing) | {
-                "learning_rate": plan.schedule.learning_rate(step),
-                "train_loss": loss,
-                "train_top1_error": error,
-                "val_loss": score.loss,
-                "val_top1_error": score.error,
-                **({"full_validation_error": score.error} if score.is_full else {}),
-            }
-            reporter.report(step, scalars)
-            if run:
-                run.record(step, scalars, activations)
+            loss, error = self.step(step, batch)
 
-        with reporter, StopRequest() as stop:
-            for step, batch in zip(steps, prefetched(self.feed.batches.at, steps), strict=True):
-                is_report_step = step % settings.report_freq == 0
-                if is_report_step:
-                    score = self.feed.validate(step, full=settings.is_full_validation)
-                    activations = self.summarize(step, batch) if run else b""
-
-                loss, error = self.step(step, batch)
-                if not math.isfinite(loss):
-                    raise diverged(f"the loss is {loss} at step {step}")
-                history.add_step(step, loss, error)
-                reporter.step_done(step)
-                if is_report_step:
-                    report(step, score, activations)
-
-                if step == steps[-1]:
-                    break  # The last checkpoint waits for the last validation.
-                signal = max(cluster.gather_numbers(stop.received))
-                is_kept = bool(signal) or step % MILESTONE_STEPS == 0
-                if run and (is_kept or run.seconds_since_save() >= settings.checkpoint_secs):
-                    run.save(step, variables.read_all(cluster.session), timed=not is_kept)
-                if signal:
-                    note(f"Saved after step {step:,}. The same command continues the run.")
-                    raise Stopped(signal)
-
-            score = self.feed.validate(steps.stop, full=True)
-            if not math.isfinite(score.loss):
-                raise diverged(f"the validation loss is {score.loss} after the last step")
-            report(steps.stop, score)
-        if run:
-            run.draw_curves()
-            checkpoint = run.save(steps[-1], variables.read_all(cluster.session), timed=False)
-            messages.conclude(plan, score.error, checkpoint)
+            journal.add_step(step, loss, error)
+            if is_report_step:
+                journal.report(step, score, activations)
+            if step != steps[-1]:  # The last checkpoint waits for the last validation.
+                journal.save_if_due(step)
+        journal.finish(feed.validate(steps.stop, full=True))
 
     def step(self, step: int, batch: Batch) -> tuple[float, float]:
         """Runs one update. Returns the batch's loss and error from before it."""
@@ -114,35 +74,34 @@ class Train:
         return float(loss), float(error)
 
     def summarize(self, step: int, batch: Batch) -> bytes:
-        if self.summary_op is None or self.plan.settings.trains_head_only:
+        if self.summary_op is None:
             return b""
         return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
 
     def _feeds(self, step: int, batch: Batch) -> dict[tf.Tensor, Any]:
         rate = self.plan.schedule.learning_rate(step)
         feeds: dict[tf.Tensor, Any] = {self.step_placeholder: step, self.lr_placeholder: rate}
-        for placeholders, values in zip((self.inputs, self.labels), batch, strict=True):
-            feeds.update(
-                zip(placeholders.values(), np.split(values, len(placeholders)), strict=True)
-            )
+        shares = (np.split(values, len(self.inputs)) for values in batch)
+        for replica, inputs, labels in zip(self.inputs, *shares, strict=True):
+            feeds |= {self.inputs[replica]: inputs, self.labels[replica]: labels}
         return feeds
 
     def build_train_validation_graph(self, plan: Plan, cluster: distribute.Cluster) -> None:
         """Builds the step for each image size and each replica, and the network for validation."""
         self.plan, self.cluster = plan, cluster
-        net, strategy = plan.architecture, cluster.strategy
+        net, settings, strategy = plan.architecture, plan.settings, cluster.strategy
+        rows = settings.train_batch_size // cluster.num_replicas
         self.step_placeholder = tf.placeholder(tf.int64, [], "step")
         self.lr_placeholder = tf.placeholder(tf.float32, [], "learning_rate")
-        self.inputs: dict[int, tf.Tensor] = {}  # By replica, as are the labels.
-        self.labels: dict[int, tf.Tensor] = {}
-        self.train_ops = {}
-        freeze = variables.train_only(trained_names(net, plan.settings))
+        self.inputs = {replica: net.placeholder(rows) for replica in cluster.local_replicas}
+        self.labels = {r: tf.placeholder(tf.int32, [rows], "labels") for r in self.inputs}
+        self.train_ops, self.summary_op = {}, None
+        freeze = variables.train_only(plan.trained_names)
         with strategy.scope(), tf.variable_scope("", custom_getter=freeze, reuse=tf.AUTO_REUSE):
             for size in plan.schedule.image_sizes():
-                cluster.graph.clear_collection(tf.GraphKeys.UPDATE_OPS)
                 results = strategy.run(functools.partial(self._replica_step, size))
                 self.train_ops[size] = strategy.experimental_local_results(results)
-                if size == net.image_size:
+                if size == net.image_size and cluster.is_chief and not settings.trains_head_only:
                     self.summary_op = tf.summary.merge_all()
             with tf.name_scope("validation"):
                 self.vali_images = net.placeholder()
@@ -153,11 +112,10 @@ class Train:
         """One replica's part of a step. Returns the whole batch's loss and error."""
         net, settings = self.plan.architecture, self.plan.settings
         replica, replicas = distribute.replica_index(), self.cluster.num_replicas
-        rows = settings.train_batch_size // replicas
-        images = self.inputs.setdefault(replica, net.placeholder(rows))
-        labels = self.labels.setdefault(replica, tf.placeholder(tf.int32, [rows], "labels"))
+        images, labels = self.inputs[replica], self.labels[replica]
+        moving: list[tuple[tf.Variable, tf.Tensor]] = []  # Batch norm's statistics, and changes.
         mode = Mode(
-            layers.Statistics("update"),
+            layers.Statistics("update", deferred=moving),
             training=True,
             weight_decay=settings.weight_decay,
             dtype=compute_dtype(settings.precision),
@@ -177,12 +135,13 @@ class Train:
         error = self.top_k_error(logits, labels, 1) / replicas
 
         weights = tf.trainable_variables()
-        *gradients, totals = distribute.sum_over_replicas(
-            [*tf.gradients(loss, weights), tf.stack([loss, error])]
+        gradients, changes, totals = distribute.sum_over_replicas(
+            tf.gradients(loss, weights), [change / replicas for _, change in moving], [loss, error]
         )
         updates = optimizers.apply(settings.optimizer, weights, gradients, self.lr_placeholder)
-        with tf.control_dependencies(updates + tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
-            return tf.identity(totals)
+        updates += map(distribute.add_to_own_copy, (statistic for statistic, _ in moving), changes)
+        with tf.control_dependencies(updates):
+            return tf.stack(totals)
 
     def test(self, test_image_array: np.ndarray) -> np.ndarray:
         """Returns the softmax probabilities of --test_ckpt_path, or of the run's newest checkpoint.

@@ -28,7 +28,7 @@ def announce(plan: Plan, cluster: Cluster) -> None:
     if changed := [f"{name}={value}" for name, value in settings.overrides.items()]:
         note(f"Set by the recipe, model and data: {', '.join(changed)}.")
     if plan.description["continues"]:
-        note(f"Continuing from {plan.description['continues']}, at step {plan.first_step:,}.")
+        note(f"Continuing from {plan.description['continues']}, at step {plan.steps.start:,}.")
     few = len(dataset.train.labels) < _FEW_PHOTOS_A_CLASS * len(dataset.class_names)
     if dataset.photos and few and not settings.init_from:
         note(
@@ -44,8 +44,8 @@ def already_finished(plan: Plan) -> None:
             f"use {shlex.quote(f'--init_from={source}')} with a new --version."
         )
     else:
-        way_on = f"To extend it, give a --train_steps above {plan.first_step}."
-    print(printable(f"This run is finished: {source} has had {plan.first_step:,} steps. {way_on}"))
+        way_on = f"To extend it, give a --train_steps above {plan.steps.start}."
+    print(printable(f"This run is finished: {source} has had {plan.steps.start:,} steps. {way_on}"))
 
 
 def conclude(plan: Plan, error: float, checkpoint: Path) -> None:

@@ -5,14 +5,11 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cifar10_app import datasets, restore, resume, weights
+from cifar10_app import datasets, first_state, restore, resume, weights
 from cifar10_app.models import MODELS, Architecture
 from cifar10_app.restore import Restored
 from hyper_parameters import Settings, UserError, resolve
 from trainkit.checkpoints import NEXT_STEP, Arrays
-from trainkit.console import note
 from trainkit.data.dataset import Dataset
 from trainkit.distribute import Cluster
 from trainkit.run import Run
@@ -28,11 +25,13 @@ class Plan:
     dataset: Dataset
     architecture: Architecture
     state: Arrays  # Weights, and for a run that continues also momentum, step and history.
+    trained_names: set[str]  # The variables that are not frozen.
     description: dict[str, Any]  # Goes into each checkpoint.
 
     @property
-    def first_step(self) -> int:
-        return int(self.state.get(NEXT_STEP, 0))
+    def steps(self) -> range:
+        """Those that are still to run."""
+        return range(int(self.state.get(NEXT_STEP, 0)), self.schedule.steps)
 
     @property
     def schedule(self) -> Schedule:
@@ -49,7 +48,6 @@ def agree_on_plan(cluster: Cluster, run: Run | None) -> Plan:
     state = cluster.from_chief(plan.state if plan else {})
     with cluster.together():
         plan = plan or _follow_plan(resolve(**inherited), description, state)
-        cluster.share_of(plan.settings.train_batch_size)
     return plan
 
 
@@ -65,7 +63,7 @@ def _make_plan(run: Run, num_replicas: int) -> tuple[Plan, dict[str, Any]]:
         resume.check_settings(earlier, settings, run)
     if source:
         resume.check_architecture(source, settings, "--init_from decides that. Leave the flag out.")
-    _refuse_unusable(settings)
+    _refuse_unusable(settings, num_replicas)
 
     previous = earlier or source
     dataset = datasets.load(settings, previous.description.get("photos") if previous else None)
@@ -76,12 +74,12 @@ def _make_plan(run: Run, num_replicas: int) -> tuple[Plan, dict[str, Any]]:
         input_size=dataset.input_size,
         crop_fraction=dataset.crop_fraction,
     )
-    trained_names(architecture, settings)
+    trained_names = _trained_names(architecture, settings)
     if earlier:
         resume.check_data(earlier, dataset, settings, run)
-        state = _continued_state(earlier, dataset, num_replicas)
+        state = first_state.continued(earlier, dataset, num_replicas)
     else:
-        state = _first_weights(architecture, source, dataset, settings.seed)
+        state = first_state.new(architecture, source, dataset, settings.seed)
     description = {
         "title": f"{architecture.title} on {dataset.title}",
         "architecture": dataclasses.asdict(architecture),
@@ -96,7 +94,7 @@ def _make_plan(run: Run, num_replicas: int) -> tuple[Plan, dict[str, Any]]:
         "continues": earlier.checkpoint.source if earlier else "",
         "inherits_architecture": bool(inherited["architecture"]),
     }
-    return Plan(settings, dataset, architecture, state, description), inherited
+    return Plan(settings, dataset, architecture, state, trained_names, description), inherited
 
 
 def _absolute(path: str) -> str:
@@ -115,12 +113,16 @@ def _inheritance(
     }
 
 
-def _refuse_unusable(settings: Settings) -> None:
+def _refuse_unusable(settings: Settings, num_replicas: int) -> None:
     for name in settings.given:
         if reason := settings.why_unused(name):
             raise UserError(f"--{name} would have no effect: {reason}.")
     if settings.recipe == "finetune" and not settings.init_from:
         raise UserError("--recipe=finetune needs weights to start from. Give --init_from.")
+    if (batch_size := settings.train_batch_size) % num_replicas:
+        raise UserError(
+            f"{num_replicas} replicas cannot share --train_batch_size={batch_size} evenly."
+        )
     MODELS[settings.model].check(settings)
 
 
@@ -138,63 +140,11 @@ def _follow_plan(settings: Settings, description: dict[str, Any], state: Arrays)
     if dataset.fingerprint != description["fingerprint"]:
         raise UserError(f"The data in {settings.data_dir} differs from the chief's.")
     architecture = Architecture.from_json(description["architecture"])
-    return Plan(settings, dataset, architecture, state, description)
+    trained_names = _trained_names(architecture, settings)
+    return Plan(settings, dataset, architecture, state, trained_names, description)
 
 
-def _continued_state(earlier: Restored, dataset: Dataset, num_replicas: int) -> Arrays:
-    net, checkpoint = earlier.architecture, earlier.checkpoint
-    state = dict(checkpoint.arrays)
-    if not earlier.has_statistics:
-        state |= restore.measure_statistics(
-            net, earlier.checked_weights(), dataset.train, dataset.title
-        )
-    found = dataclasses.replace(checkpoint, arrays=state).weights
-    weights.require(found, weights.shapes(net, training=True), checkpoint.source, net)
-    if (before := earlier.description.get("replicas", 1)) != num_replicas:
-        note(
-            f"The run had {before} replica(s) and now has {num_replicas}. Batch norm works per "
-            "replica, so the result will not be bit-identical to that of an unchanged run."
-        )
-    return state
-
-
-def _first_weights(
-    net: Architecture, source: Restored | None, dataset: Dataset, seed: int
-) -> Arrays:
-    shapes = weights.shapes(net, training=True)
-    if not source:
-        return weights.fresh(net, seed, list(shapes)) | net.row.weights_from_data(
-            net, dataset.train
-        )
-
-    state, available = source.checked_weights(with_head=False), source.checkpoint.weights
-    note(f"Starting from the weights of {source.checkpoint.source}.")
-    for head in filter(None, (net.row.head, net.row.aux_head)):
-        wanted = {name: shape for name, shape in shapes.items() if name.startswith(head)}
-        offered = {name: array for name, array in available.items() if name.startswith(head)}
-        if not offered:
-            cause = "those weights have none"
-        elif source.architecture.class_names != net.class_names:
-            cause = "the classes differ"
-        elif source.architecture.image_size != net.image_size and not _fits(offered, wanted):
-            cause = "the image size differs"
-        else:
-            weights.require(offered, wanted, source.checkpoint.source, net)
-            state |= offered
-            continue
-        note(f"The head {head}* starts afresh: {cause}.")
-        state |= weights.fresh(net, seed, list(wanted))
-    if not source.has_statistics:
-        state |= restore.measure_statistics(net, state, dataset.train, dataset.title)
-    return state
-
-
-def _fits(arrays: Arrays, shapes: weights.Shapes) -> bool:
-    return {name: np.shape(array) for name, array in arrays.items()} == shapes
-
-
-def trained_names(net: Architecture, settings: Settings) -> set[str]:
-    """The variables that are not frozen."""
+def _trained_names(net: Architecture, settings: Settings) -> set[str]:
     names = list(weights.shapes(net, training=True))
     if settings.recipe != "finetune":
         return set(names)

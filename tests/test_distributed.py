@@ -21,17 +21,19 @@ from helpers import (
     start,
     wait_for_checkpoint,
 )
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from cifar10_train import Train
 from trainkit.data.batches import Batch, Batches
+from trainkit.runtime import tf
 
 # Runs a worker, and then saves its own copy of the variables.
 DUMPING = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 import numpy, cifar10_train as c
 loop = c.Train._loop
-def dumping(self, run):
-    loop(self, run)
+def dumping(self, *arguments):
+    loop(self, *arguments)
     numpy.savez("variables.npz", **c.variables.read_all(self.cluster.session))
 c.Train._loop = dumping
 sys.exit(c.main(sys.argv[3:]))
@@ -93,8 +95,8 @@ def test_two_replicas_on_equal_halves_match_one_on_a_half(train, monkeypatch):
 def test_local_replicas_stay_equal(train, monkeypatch, flags):
     loop, copies = Train._loop, []
 
-    def recording(self, run):
-        loop(self, run)
+    def recording(self, *arguments):
+        loop(self, *arguments)
         everything = self.cluster.graph.get_collection("variables")
         copies.extend(self.cluster.session.run([variable.values for variable in everything]))
 
@@ -108,6 +110,35 @@ def test_replicas_finetune_a_head(trained, command, make_photos):
     for replicas in (1, 2):
         command(**flags, data_dir=make_photos("photos"), version=replicas, num_replicas=replicas)
     assert_close("logs_1", "logs_2")
+
+
+def ops_without_a_gpu_kernel(outputs):
+    def fits(kernel, node):
+        return kernel.device_type in ("GPU", "DEFAULT") and all(
+            node.attr[rule.name].type in rule.allowed_values.list.type for rule in kernel.constraint
+        )
+
+    names = [output.op.name for output in outputs]
+    return {
+        node.op
+        for node in tf.graph_util.extract_sub_graph(outputs[0].graph.as_graph_def(), names).node
+        if not any(fits(kernel, node) for kernel in get_registered_kernels_for_op(node.op).kernel)
+    }
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build lists no GPU kernels")
+@pytest.mark.parametrize(
+    "flags", [{"num_replicas": 2}, FAST, INCEPTION], ids=["classic", "fast", "inception"]
+)
+def test_every_op_of_a_step_has_a_gpu_kernel(train, monkeypatch, flags):
+    trainers = []
+    monkeypatch.setattr(Train, "_loop", lambda self, *arguments: trainers.append(self))
+    train(**flags)
+    [trainer] = trainers
+    steps = tf.nest.flatten(trainer.train_ops)
+    assert ops_without_a_gpu_kernel([*steps, trainer.vali_outputs.logits]) == set()
+    if flags is not INCEPTION:  # Summaries are not part of a step, and do run on the CPU.
+        assert "HistogramSummary" in ops_without_a_gpu_kernel([trainer.summary_op])
 
 
 def test_bad_topologies_are_refused(train, monkeypatch):

@@ -105,7 +105,7 @@ def test_a_failed_write_keeps_the_last_checkpoint(train):
 
 
 def test_only_timed_checkpoints_are_pruned(train, monkeypatch):
-    monkeypatch.setattr(cifar10_train, "MILESTONE_STEPS", 4)
+    monkeypatch.setattr("cifar10_app.journal.MILESTONE_STEPS", 4)
     train(train_steps=3, checkpoint_secs=0)
     for file in Path("logs_a").glob("model.ckpt-1.*"):
         shutil.copy(file, file.with_name(file.name.replace("model", "mine")))

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
@@ -44,14 +44,17 @@ class Cluster:
             config, target = session_config(), ""
             if self._resolver:
                 self.strategy, config, target = self._join_workers(self._resolver, config)
-                self._sums = [self._build_sum(words) for words in _CHUNK_WORDS]
             else:
                 self.strategy = _local_strategy(self._settings.num_replicas, config)
+            self.num_replicas: int = self.strategy.num_replicas_in_sync
+            each = self.num_replicas // self.num_workers
+            self.local_replicas = range(self.worker * each, (self.worker + 1) * each)
             self.session = tf.Session(target, config=config)
-            if not self._resolver:  # Closing would wait for a lost worker.
+            if self._resolver:  # The session stays open: closing would wait for a lost worker.
+                self._sums = [self._build_sum(words) for words in _CHUNK_WORDS]
+            else:
                 stack.callback(self.session.close)
             self._cleanup = stack.pop_all()
-        self.num_replicas: int = self.strategy.num_replicas_in_sync
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -104,10 +107,6 @@ class Cluster:
 
     def share_of(self, batch_size: int) -> slice:
         """The rows of a batch that this worker prepares."""
-        if batch_size % self.num_replicas:
-            raise UserError(
-                f"{self.num_replicas} replicas cannot share --train_batch_size={batch_size} evenly."
-            )
         rows = batch_size // self.num_workers
         return slice(self.worker * rows, (self.worker + 1) * rows)
 
@@ -115,10 +114,9 @@ class Cluster:
 
     def _build_sum(self, words: int) -> tuple[tf.Tensor, tf.Tensor]:
         chunk = tf.placeholder(tf.int64, [words])
-        replicas_here = len(self.strategy.extended.worker_devices)
 
         def add() -> tf.Tensor:
-            mine = chunk if replica_index() % replicas_here == 0 else tf.zeros_like(chunk)
+            mine = chunk if replica_index() == self.local_replicas[0] else tf.zeros_like(chunk)
             return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(mine))
 
         return chunk, tf.identity_n(
@@ -216,15 +214,22 @@ def replica_index() -> int:
     return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
 
 
-def sum_over_replicas(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Inside strategy.run. The tensors travel as one, because each message has a fixed cost."""
+def sum_over_replicas(*groups: list[tf.Tensor]) -> tuple[list[tf.Tensor], ...]:
+    """Inside strategy.run. All tensors travel as one, because each message has a fixed cost."""
     context = tf.distribute.get_replica_context()
     if context.num_replicas_in_sync == 1:
-        return list(tensors)
+        return groups
+    tensors = tf.nest.flatten(groups)
     flat = tf.concat([tf.reshape(t, [-1]) for t in tensors], 0)
     # Not all_reduce: its custom gradient searches the graph, and trips over mirrored variables.
     total = context.merge_call(
         lambda strategy, v: strategy.extended.reduce_to("SUM", v, v), (flat,)
     )
     parts = tf.split(total, [t.shape.num_elements() for t in tensors])
-    return [tf.reshape(part, t.shape) for part, t in zip(parts, tensors, strict=True)]
+    sums = [tf.reshape(part, t.shape) for part, t in zip(parts, tensors, strict=True)]
+    return tuple(tf.nest.pack_sequence_as(groups, sums))
+
+
+def add_to_own_copy(variable: tf.Variable, change: tf.Tensor) -> tf.Operation:
+    """For a change that all replicas have agreed on. assign_add would send it round again."""
+    return tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=change)

@@ -47,7 +47,10 @@ class History:
         averages = [self.averages[name] for name in _AVERAGED if name in self.averages]
         return {_ROWS: np.reshape(self.rows, (-1, 3)), _AVERAGES: np.array(averages)}
 
-    def csv_lines(self, first_row: int = 0) -> str:
-        header = ",step,train_error,validation_error\n" if first_row == 0 else ""
-        rows = enumerate(self.rows[first_row:], first_row)
-        return header + "".join(f"{i},{step},{a:.8g},{b:.8g}\n" for i, (step, a, b) in rows)
+    def csv_line(self, index: int) -> str:
+        step, train_error, validation_error = self.rows[index]
+        return f"{index},{step},{train_error:.8g},{validation_error:.8g}\n"
+
+    def csv(self) -> str:
+        lines = map(self.csv_line, range(len(self.rows)))
+        return ",step,train_error,validation_error\n" + "".join(lines)

@@ -20,6 +20,8 @@ class Statistics:
     mode: Literal["batch", "update", "moving"]
     # Slim's 0.9997 needs tens of thousands of steps to forget the initial values.
     decay: float | tf.Tensor = 0.9
+    # If given, it takes each moving statistic and its change, and the caller makes the updates.
+    deferred: list[tuple[tf.Variable, tf.Tensor]] | None = None
 
 
 def conv2d(x: tf.Tensor, filters: tf.Tensor, stride: int = 1, padding: str = "SAME") -> tf.Tensor:
@@ -55,8 +57,11 @@ def batch_norm(
 
     normalized, *measured = tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
     for average, value in zip(moving, measured, strict=True):
-        update = average.assign_sub((1 - statistics.decay) * (average - value))
-        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(update))
+        change = (1 - statistics.decay) * (value - average)
+        if statistics.deferred is None:
+            tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(average.assign_add(change)))
+        else:
+            statistics.deferred.append((average, change))
     return normalized
 
 

@@ -21,10 +21,7 @@ class Reporter:
             bar_format="{percentage:3.0f}%|{bar}| step {n:,} of {total:,}{postfix}",
         )
 
-    def __enter__(self) -> "Reporter":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._bar.close()
 
     def step_done(self, step: int) -> None:

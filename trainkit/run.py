@@ -18,7 +18,6 @@ from trainkit.files import write_atomically
 from trainkit.history import History
 from trainkit.runtime import tf
 
-MILESTONE_STEPS = 10_000
 TIMED_CHECKPOINTS_KEPT = 2
 _SETTINGS_FILE = "settings.json"  # For people to read. It also marks the folder as ours.
 _OUTPUTS = ("*.index", "*.ckpt*", "checkpoint", "*_error.csv", "curves.png", _SETTINGS_FILE)
@@ -82,7 +81,7 @@ class Run:
         self._description, self._history = description, history
         readable = {"cifar10_train_format": checkpoints.FORMAT_VERSION, **description["settings"]}
         write_atomically(self.folder / _SETTINGS_FILE, json.dumps(readable, indent=2).encode())
-        write_atomically(self._csv, history.csv_lines().encode())
+        write_atomically(self._csv, history.csv().encode())
         self._events = EventWriter(self.folder, step, graph)
         self._cleanup.callback(self._events.close)
         self._saved_at = self._drawn_at = time.monotonic()
@@ -90,7 +89,7 @@ class Run:
     def record(self, step: int, scalars: Mapping[str, float], summaries: bytes) -> None:
         """Writes the history's last row, and the summaries that go with it."""
         with self._csv.open("a") as file:
-            file.write(self._history.csv_lines(len(self._history.rows) - 1).splitlines()[-1] + "\n")
+            file.write(self._history.csv_line(len(self._history.rows) - 1))
         self._events.add(step, scalars, summaries)
         if time.monotonic() - self._drawn_at > 60:  # Drawing costs as much as a few steps.
             self.draw_curves()
