@@ -24,8 +24,9 @@ FAST = {"recipe": "fast", "precision": "float32"}
 
 
 @contextlib.contextmanager
-def _trainer(flags: dict[str, Any]) -> Iterator[Any]:
+def _trainer(flags: dict[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
     from cifar10_app.feed import Feed
+    from cifar10_app.journal import Journal
     from cifar10_app.plan import agree_on_plan
     from cifar10_train import Train
     from hyper_parameters import FLAGS, RECIPES, resolve
@@ -33,33 +34,35 @@ def _trainer(flags: dict[str, Any]) -> Iterator[Any]:
     from trainkit.run import Run
 
     RECIPES["fast"]["small_images"] = ()
-    for name, value in {"data_dir": sys.argv[2], **flags}.items():
+    for name, value in {"data_dir": sys.argv[2], "checkpoint_secs": 1e6, **flags}.items():
         setattr(FLAGS, name, value)
     with Cluster(resolve()) as cluster, Run("benchmark") as run:
-        trainer, plan = Train(), agree_on_plan(cluster, run)
+        trainer, plan = Train(), agree_on_plan(cluster, run if cluster.is_chief else None)
         trainer.build_train_validation_graph(plan, cluster)
-        trainer.feed = Feed(plan, cluster, trainer.vali_images, trainer.vali_outputs)
-        yield trainer
+        feed = Feed(plan, cluster, trainer.vali_images, trainer.vali_outputs)
+        with Journal(plan, cluster, run if cluster.is_chief else None) as journal:
+            yield trainer, feed, journal
 
 
 def our_training(flags: dict[str, Any], with_input: bool = True) -> Steps:
     from trainkit.data.batches import prefetched
 
-    with _trainer(flags) as trainer:
-        batch_at = trainer.feed.batches.at
+    with _trainer(flags) as (trainer, feed, journal):
+        batch_at = feed.batches.at
         batches = prefetched(batch_at, itertools.count())
         for step, batch in enumerate(batches if with_input else itertools.repeat(batch_at(0))):
-            yield trainer.step(step, batch)
+            journal.add_step(step, *trainer.step(step, batch))
+            yield journal.save_if_due(step)
 
 
 def our_report() -> Steps:
     """What every report_freq-th step adds: a validation batch, the summaries and the curves."""
     from trainkit import plots
 
-    with _trainer({}) as trainer:
+    with _trainer({}) as (trainer, feed, _):
         for step in itertools.count():
-            trainer.feed.validate(step, full=False)
-            trainer.summarize(step, trainer.feed.batches.at(step))
+            feed.validate(step, full=False)
+            trainer.summarize(step, feed.batches.at(step))
             yield plots.curves([(391 * row, 0.1, 0.2) for row in range(200)], "")
 
 
@@ -79,7 +82,7 @@ def _operations_of_step(flags: dict[str, Any]) -> int:
     """The floating-point operations in the convolutions and matrix products that a step runs."""
     from trainkit.runtime import tf
 
-    with _trainer(flags) as trainer:
+    with _trainer(flags) as (trainer, _, _):
         graph, total = trainer.cluster.graph, 0
         needed = tf.graph_util.extract_sub_graph(
             graph.as_graph_def(), [trainer.train_ops[32][0].op.name]
@@ -197,6 +200,7 @@ def torch_steps(build: Callable[[], Any], size: int, batch_size: int, training: 
 CONTENDERS: dict[str, Callable[[], Steps]] = {
     "resnet": partial(our_training, {}),
     "resnet_without_input": partial(our_training, {}, with_input=False),
+    "resnet_half_batch": partial(our_training, {"train_batch_size": 64}),
     "resnet_report": our_report,
     "original_resnet": original_resnet,
     "torch_resnet": partial(torch_steps, _torch_resnet, 32, 128, training=True),

@@ -10,7 +10,10 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+Contender = subprocess.Popen[str]
 
 # Case: steps in a turn, and the contenders of contenders.py. The first is ours.
 CASES = {
@@ -23,11 +26,11 @@ CASES = {
 }
 
 
-def start_contender(name: str, data_dir: str) -> "subprocess.Popen[str]":
+def start_contender(name: str, data_dir: str, prefix: Sequence[str] = ()) -> Contender:
     environment = {"TF_ENABLE_ONEDNN_OPTS": "0"} if name == "original_resnet" else {}
     here = Path(__file__).absolute().parent
     return subprocess.Popen(
-        [sys.executable, here / "contenders.py", name, data_dir],
+        [*prefix, sys.executable, here / "contenders.py", name, data_dir],
         env=os.environ | environment | {"PYTHONPATH": str(here.parent)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -35,25 +38,25 @@ def start_contender(name: str, data_dir: str) -> "subprocess.Popen[str]":
     )
 
 
-def take_turn(process: "subprocess.Popen[str]", steps: int) -> float:
-    assert process.stdin and process.stdout
-    print(steps, file=process.stdin, flush=True)
-    return float(process.stdout.readline())
+def take_turn(team: Sequence[Contender], steps: int) -> float:
+    """The team's processes step at the same time. Returns the slowest one's seconds a step."""
+    for process in team:
+        print(steps, file=process.stdin, flush=True)
+    return max(float(process.stdout.readline()) for process in team if process.stdout)
 
 
-def compare(case: str, data_dir: str, rounds: int) -> None:
-    steps, names = CASES[case]
-    processes = {name: start_contender(name, data_dir) for name in names}
-    for process in processes.values():
-        take_turn(process, 2)
-    turns = [{name: take_turn(processes[name], steps) for name in names} for _ in range(rounds)]
-    print(case)
-    for name in names:
-        processes[name].communicate()
-        milliseconds = 1000 * statistics.median(turn[name] for turn in turns)
-        ratios = [turn[name] / turn[names[0]] for turn in turns]
+def compare(teams: Mapping[str, Sequence[Contender]], steps: int, rounds: int) -> None:
+    """Prints each team's time, and its ratio to the first team's."""
+    for team in teams.values():
+        take_turn(team, 2)
+    turns = [[take_turn(team, steps) for team in teams.values()] for _ in range(rounds)]
+    for index, (name, team) in enumerate(teams.items()):
+        for process in team:
+            process.communicate()
+        milliseconds = 1000 * statistics.median(turn[index] for turn in turns)
+        ratios = [turn[index] / turn[0] for turn in turns]
         print(
-            f"  {name:22} {milliseconds:7.0f} ms, {statistics.median(ratios):.2f} times ours "
+            f"  {name:22} {milliseconds:7.0f} ms, {statistics.median(ratios):.2f} times the first "
             f"({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )
@@ -66,7 +69,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     for case in arguments.cases:
-        compare(case, os.path.abspath(arguments.data_dir), arguments.rounds)
+        print(case, flush=True)
+        steps, names = CASES[case]
+        data_dir = os.path.abspath(arguments.data_dir)
+        teams = {name: [start_contender(name, data_dir)] for name in names}
+        compare(teams, steps, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def measure(version: str, row: Row, seed: int, data_dir: str) -> dict[str, float
     if os.path.exists(f"logs_{version}"):
         sys.exit(f"Remove logs_{version} from --output: a run that continues cannot be timed.")
     classic = start_contender("resnet", data_dir)
-    take_turn(classic, 3)
+    take_turn([classic], 3)
     flags = ["--recipe=fast", *row.flags.split(), f"--precision={row.precision}", f"--seed={seed}"]
     command = [*product.COMMAND, *flags, f"--data_dir={data_dir}", f"--version={version}"]
     seconds, step_times = 0.0, []
@@ -58,8 +58,8 @@ def measure(version: str, row: Row, seed: int, data_dir: str) -> dict[str, float
             except subprocess.TimeoutExpired:
                 run.send_signal(signal.SIGSTOP)
             seconds += time.perf_counter() - started
-            take_turn(classic, 1)  # Warms the caches.
-            step_times.append(take_turn(classic, 4))
+            take_turn([classic], 1)  # Warms the caches.
+            step_times.append(take_turn([classic], 4))
     classic.communicate()
     if run.returncode:
         sys.exit(run.returncode)

@@ -3,6 +3,7 @@
     python benchmarks/workers.py --data_dir=cifar10_data
 
 The workers are in separate network namespaces, joined by a virtual cable and to nothing else.
+Two processes that do not talk, with half of the batch each, show what the machine allows.
 """
 
 import argparse
@@ -10,11 +11,9 @@ import contextlib
 import json
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
-import product
+from step_time import Contender, compare, start_contender
 
 ADDRESSES = ["10.200.0.1", "10.200.0.2"]
 
@@ -37,29 +36,32 @@ def two_namespaces() -> Iterator[list[str]]:
         yield names
 
 
-def run_worker(index: int, namespace: str, flags: list[str]) -> product.Finished:
+def on_core(index: int) -> list[str]:
+    return ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[index])]
+
+
+def start_worker(index: int, namespace: str, data_dir: str) -> Contender:
     cluster = {"worker": [f"{address}:2222" for address in ADDRESSES]}
     config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-    prefix = ("ip", "netns", "exec", namespace, "taskset", "-c", str(index))
-    return product.run(*flags, prefix=(*prefix, "env", f"TF_CONFIG={config}"))
+    prefix = ["ip", "netns", "exec", namespace, *on_core(index), "env", f"TF_CONFIG={config}"]
+    return start_contender("resnet", data_dir, prefix)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", default="cifar10_data")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=20)
     arguments = parser.parse_args()
-    flags = [f"--data_dir={os.path.abspath(arguments.data_dir)}", "--validation_size=50"]
-    flags += ["--train_steps=41", "--report_freq=40"]
-    with tempfile.TemporaryDirectory() as scratch, two_namespaces() as names:
-        os.chdir(scratch)
-        for turn in range(arguments.rounds):
-            alone = product.run(*flags, f"--version=one_{turn}", prefix=("taskset", "-c", "0"))
-            with ThreadPoolExecutor(2) as pool:
-                both = [[*flags, f"--version=two_{turn}"]] * 2
-                chief, _ = pool.map(run_worker, range(2), names, both)
-            one, two = alone.images_per_second, chief.images_per_second
-            print(f"one: {one:.0f} images/s, two: {two:.0f}, {two / one:.2f} times", flush=True)
+    data_dir = os.path.abspath(arguments.data_dir)
+    with two_namespaces() as names:
+        teams = {
+            "two workers": [start_worker(i, name, data_dir) for i, name in enumerate(names)],
+            "one process": [start_contender("resnet", data_dir, on_core(0))],
+            "two that do not talk": [
+                start_contender("resnet_half_batch", data_dir, on_core(i)) for i in range(2)
+            ],
+        }
+        compare(teams, steps=4, rounds=arguments.rounds)
 
 
 if __name__ == "__main__":
