@@ -138,7 +138,8 @@ flag(str, "unfreeze_from", "",
      affects_result=True)
 
 flag = _group("Several devices")
-flag(int, "num_replicas", 1, "Local devices that share each batch.", COUNT)
+flag(int, "num_replicas", 1, "Local devices that share each batch.",
+     Limit("between 1 and 1024", lambda value: 1 <= value <= 1024))
 flag(int, "worker_timeout_secs", 300, "With TF_CONFIG, how long to wait for a silent worker.",
      Limit("between 1 and 86400", lambda value: 1 <= value <= 86400))
 

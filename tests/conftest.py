@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -10,6 +11,15 @@ from PIL import Image
 import cifar10_train
 from hyper_parameters import FLAGS
 from trainkit.data import cifar, shapes
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shapes_drawn_once():
+    """Drawing them is half the time of a tiny run."""
+    drawn = functools.cache(shapes.generate)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shapes, "generate", lambda *a, **k: tuple(map(np.copy, drawn(*a, **k))))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,12 +42,20 @@ sys.exit(c.main(sys.argv[3:]))
 
 
 @pytest.fixture
-def worker():
+def in_namespace():
+    """The words that put a command into this test's namespace."""
     script = "ip link set lo up && echo ready && exec cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     holder = subprocess.Popen(f"exec unshare -n sh -c '{script}'", shell=True, text=True, **pipes)
     if (reply := holder.stdout.readline().strip()) != "ready":
         (pytest.fail if os.environ.get("REQUIRE_NAMESPACES") else pytest.skip)(reply)
+    yield ["nsenter", "-n", "-t", str(holder.pid)]
+    holder.kill()
+    holder.wait()
+
+
+@pytest.fixture
+def worker(in_namespace):
     processes = []
 
     def launch(index, dump=False, **flags):
@@ -54,13 +63,13 @@ def worker():
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
         folder = Path("other" if index else ".").absolute()  # Workers share no disk.
         folder.mkdir(exist_ok=True)
-        prefix = ["nsenter", "-n", "-t", str(holder.pid), "env", "-C", folder]
+        prefix = [*in_namespace, "env", "-C", folder]
         prefix += [sys.executable, "-c", DUMPING] if dump else []
         processes.append(start(prefix=prefix, env={"TF_CONFIG": config}, **TINY | flags))
         return processes[-1]
 
     yield launch
-    for process in (*processes, holder):
+    for process in processes:
         process.kill()
         process.wait()
 
@@ -143,6 +152,7 @@ def test_every_op_of_a_step_has_a_gpu_kernel(train, monkeypatch, flags):
 
 def test_bad_topologies_are_refused(train, monkeypatch):
     assert "--train_batch_size=8" in train(num_replicas=3, status=1).err
+    assert "between 1 and 1024" in train(num_replicas=10**9, status=1).err
     for config in ("{", '{"cluster": {"worker": ["a:1", "b:1"]}}', "[1]"):
         monkeypatch.setenv("TF_CONFIG", config)
         assert "TF_CONFIG" in train(status=1).err
@@ -158,14 +168,29 @@ def test_two_workers_match_two_replicas_and_runs_move_between_them(worker, train
     assert "not be bit-identical" in train(train_steps=12).err
 
 
-def test_killing_either_worker_loses_nothing(worker):
-    flags = {"train_steps": 120, "checkpoint_secs": 0.1, "worker_timeout_secs": 60}
+def test_the_documented_example_trains(in_namespace):
+    [script] = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)
+    os.symlink(ROOT / "cifar10_train.py", "cifar10_train.py")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        [*in_namespace, "sh", "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert done.stderr.count("on 2 workers") == 2, done.stderr
+    assert done.stdout.count("Final test error") == 1 and newest_step("logs_two") == 46
+
+
+def test_killing_or_stopping_a_worker_loses_nothing(worker):
+    flags = {"train_steps": 120, "report_freq": 10, "worker_timeout_secs": 60}
     finish(*(worker(index, version="whole", **flags) for index in (0, 1)))
-    for victim in (0, 1):
-        both = [worker(index, **flags) for index in (0, 1)]
+    for victim, number in [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGTERM)]:
+        both = [worker(index, checkpoint_secs=0, **flags) for index in (0, 1)]
         wait_for_checkpoint(both[0], "logs_a", newest_step("logs_a") + 3)
-        both[victim].kill()
-        assert "Start all workers again" in finish(both[1 - victim], status=1)[0]
+        both[victim].send_signal(number)
+        if number == signal.SIGKILL:
+            assert "Start all workers again" in finish(both[1 - victim], status=1)[0]
+        else:
+            message = finish(*both, status=143)[0]
+            assert f"Saved after step {newest_step('logs_a')}." in message
     finish(*(worker(index, **flags) for index in (0, 1)))
     assert_same_run("whole", "a")
 

@@ -4,17 +4,13 @@ import io
 import textwrap
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
-
-def _figure(width: float, height: float, title: str) -> "Figure":
-    from matplotlib.figure import Figure  # Slow to import, and most commands draw nothing.
-
+def _figure(width: float, height: float, title: str) -> Figure:
     figure = Figure((width, height), dpi=130, layout="constrained")
     figure.suptitle("\n".join(textwrap.wrap(_literal(title), int(width * 10))))
     return figure
@@ -26,7 +22,7 @@ def _literal(text: str, limit: int = 200) -> str:
     return text.encode(errors="replace").decode().replace("$", r"\$")
 
 
-def _png(figure: "Figure") -> bytes:
+def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -55,8 +51,6 @@ def confusion_matrix(counts: np.ndarray, class_names: Sequence[str], title: str)
     axes = figure.subplots()
     shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     # The gamma makes the few mistakes visible beside the diagonal.
-    from matplotlib.colors import PowerNorm
-
     image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100))
     figure.colorbar(image, shrink=0.7, label="% of the true class")
     axes.set(xlabel="predicted class", ylabel="true class")
