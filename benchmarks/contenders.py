@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -36,7 +37,8 @@ def _trainer(flags: dict[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
     RECIPES["fast"]["small_images"] = ()
     for name, value in {"data_dir": sys.argv[2], "checkpoint_secs": 1e6, **flags}.items():
         setattr(FLAGS, name, value)
-    with Cluster(resolve()) as cluster, Run("benchmark") as run:
+    quiet = mock.patch("trainkit.reporter.note")  # Its estimates would count the others' turns.
+    with quiet, Cluster(resolve()) as cluster, Run("benchmark") as run:
         trainer, plan = Train(), agree_on_plan(cluster, run if cluster.is_chief else None)
         trainer.build_train_validation_graph(plan, cluster)
         feed = Feed(plan, cluster, trainer.vali_images, trainer.vali_outputs)

@@ -50,7 +50,7 @@ def start_worker(index: int, namespace: str, data_dir: str) -> Contender:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", default="cifar10_data")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=60)
     arguments = parser.parse_args()
     data_dir = os.path.abspath(arguments.data_dir)
     with two_namespaces() as names:
