@@ -100,27 +100,6 @@ def test_two_replicas_on_equal_halves_match_one_on_a_half(train, monkeypatch):
     assert events_of("logs_one").keys() == events_of("logs_two").keys()
 
 
-@pytest.mark.parametrize("flags", [FAST, INCEPTION], ids=["fast", "inception"])
-def test_local_replicas_stay_equal(train, monkeypatch, flags):
-    loop, copies = Train._loop, []
-
-    def recording(self, *arguments):
-        loop(self, *arguments)
-        everything = self.cluster.graph.get_collection("variables")
-        copies.extend(self.cluster.session.run([variable.values for variable in everything]))
-
-    monkeypatch.setattr(Train, "_loop", recording)
-    train(**flags, num_replicas=2, train_steps=2, validation_size=10)
-    assert copies and all(np.array_equal(first, second) for first, second in copies)
-
-
-def test_replicas_finetune_a_head(trained, command, make_photos):
-    flags = {"recipe": "finetune", "init_from": trained, "dataset": "folder", "train_steps": 5}
-    for replicas in (1, 2):
-        command(**flags, data_dir=make_photos("photos"), version=replicas, num_replicas=replicas)
-    assert_close("logs_1", "logs_2")
-
-
 def ops_without_a_gpu_kernel(outputs):
     def fits(kernel, node):
         return kernel.device_type in ("GPU", "DEFAULT") and all(
@@ -135,19 +114,33 @@ def ops_without_a_gpu_kernel(outputs):
     }
 
 
-@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build lists no GPU kernels")
-@pytest.mark.parametrize(
-    "flags", [{"num_replicas": 2}, FAST, INCEPTION], ids=["classic", "fast", "inception"]
-)
-def test_every_op_of_a_step_has_a_gpu_kernel(train, monkeypatch, flags):
-    trainers = []
-    monkeypatch.setattr(Train, "_loop", lambda self, *arguments: trainers.append(self))
-    train(**flags)
+@pytest.mark.parametrize("flags", [{}, FAST, INCEPTION], ids=["classic", "fast", "inception"])
+def test_local_replicas_stay_equal_and_every_op_has_a_gpu_kernel(train, monkeypatch, flags):
+    loop, trainers, copies = Train._loop, [], []
+
+    def recording(self, *arguments):
+        loop(self, *arguments)
+        trainers.append(self)
+        everything = self.cluster.graph.get_collection("variables")
+        copies.extend(self.cluster.session.run([variable.values for variable in everything]))
+
+    monkeypatch.setattr(Train, "_loop", recording)
+    train(**flags, num_replicas=2, train_steps=2, validation_size=10)
+    assert copies and all(np.array_equal(first, second) for first, second in copies)
+    if not tf.test.is_built_with_cuda():
+        pytest.skip("the replicas are equal, but this build lists no GPU kernels")
     [trainer] = trainers
     steps = tf.nest.flatten(trainer.train_ops)
     assert ops_without_a_gpu_kernel([*steps, trainer.vali_outputs.logits]) == set()
     if flags is not INCEPTION:  # Summaries are not part of a step, and do run on the CPU.
         assert "HistogramSummary" in ops_without_a_gpu_kernel([trainer.summary_op])
+
+
+def test_replicas_finetune_a_head(trained, command, make_photos):
+    flags = {"recipe": "finetune", "init_from": trained, "dataset": "folder", "train_steps": 5}
+    for replicas in (1, 2):
+        command(**flags, data_dir=make_photos("photos"), version=replicas, num_replicas=replicas)
+    assert_close("logs_1", "logs_2")
 
 
 def test_bad_topologies_are_refused(train, monkeypatch):
