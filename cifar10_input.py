@@ -1,17 +1,24 @@
-"""CIFAR images as NHWC arrays, and their augmentation: pad, crop, flip, whiten.
+"""CIFAR images as NHWC arrays, and the augmentation that training runs: pad, crop, flip, whiten.
 
+During training np.random is seeded by the step, so what you add here is reproducible too.
 No function here changes its arguments.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from hyper_parameters import resolve
-from trainkit.data import cifar
+from hyper_parameters import FLAGS
+from trainkit.data import batches, cifar
+from trainkit.data.dataset import Images
+from trainkit.data.folder import Photos
+from trainkit.data.images import Crop
 from trainkit.runtime import tf
 
 IMG_WIDTH = 32
@@ -21,9 +28,84 @@ NUM_CLASS = 10
 EPOCH_SIZE = 50000
 
 
+def horizontal_flip(image: np.ndarray, axis: int) -> np.ndarray:
+    """Flips one image half of the time. Axis 1 is left-right, and axis 0 is up-down."""
+    return np.array(np.flip(image, axis) if batches.coin(axis) else image)
+
+
+def random_crop_and_flip(batch_data: np.ndarray, padding_size: int) -> np.ndarray:
+    """Cuts a random crop from each padded image, and flips half of them left-right."""
+    batch_data = np.asarray(batch_data)
+    height, width = (side - 2 * padding_size for side in batch_data.shape[1:3])
+    cropped_batch = np.empty((len(batch_data), height, width, IMG_DEPTH), batch_data.dtype)
+    for i, image in enumerate(batch_data):
+        top, left = (batches.crop_chance()[:2] * (2 * padding_size + 1)).astype(int)
+        cropped_batch[i] = horizontal_flip(image[top : top + height, left : left + width], axis=1)
+    return cropped_batch
+
+
+def random_photo_crop() -> Crop:
+    """What photos get in place of padding: 35% to 100% of the area, at 3:4 to 4:3, anywhere."""
+    area, aspect, across, down = batches.crop_chance()
+    return Crop(0.35 + 0.65 * area, (4 / 3) ** (2 * aspect - 1), across, down)
+
+
+def pad(images: np.ndarray, padding_size: int, reflect: bool = False) -> np.ndarray:
+    sides = [(0, 0), (padding_size, padding_size), (padding_size, padding_size), (0, 0)]
+    return np.pad(images, sides, "reflect") if reflect else np.pad(images, sides)
+
+
+def whiten_in_graph(images: tf.Tensor) -> tf.Tensor:
+    """Gives each image mean 0 and standard deviation 1. It is part of the model, and of exports."""
+    images = tf.cast(images, tf.float32)
+    centred = images - tf.reduce_mean(images, [1, 2, 3], keepdims=True)
+    deviation = tf.sqrt(tf.reduce_mean(tf.square(centred), [1, 2, 3], keepdims=True))
+    return centred / tf.maximum(deviation, images.shape[1:].num_elements() ** -0.5)
+
+
+def whitening_image(image_np: Any) -> Any:
+    """Whitens a batch. A tensor gives a tensor, and an array gives a float32 array."""
+    if tf.is_tensor(image_np):
+        return whiten_in_graph(image_np)
+    with tf.Graph().as_default(), tf.Session() as session:
+        images = tf.placeholder(tf.float32, np.shape(image_np))
+        return session.run(whiten_in_graph(images), {images: image_np})
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainData:
+    """Stands for an array of all training images, padded, as float32 from 0 to 255.
+
+    Only the rows that are asked for are made, because photos would not fit in memory.
+    """
+
+    images: Images
+    padding_size: int
+    reflect: bool = False
+
+    def __len__(self) -> int:
+        return len(self.images.labels)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self), *self[0].shape)
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        first, *rest = key if isinstance(key, tuple) else (key,)
+        rows = np.arange(len(self))[first]
+        if isinstance(self.images, Photos):
+            batch = self.images.cropped(rows.ravel(), [random_photo_crop() for _ in rows.flat])
+        else:
+            batch = pad(self.images.plain(rows.ravel()), self.padding_size, self.reflect)
+        return batch.astype(np.float32)[(slice(None) if rows.ndim else 0, *rest)]
+
+
+# For scripts of your own. Training reads its data through trainkit/data/sources.py.
+
+
 def maybe_download_and_extract() -> None:
     """Makes sure that --data_dir holds CIFAR-10, as files that read_in_all_images can take."""
-    cifar.unpack(cifar.CIFAR10, resolve().data_dir)
+    cifar.unpack(cifar.CIFAR10, FLAGS.data_dir)
 
 
 def read_in_all_images(
@@ -40,74 +122,14 @@ def read_in_all_images(
     return images[order].astype(np.float32), labels[order]
 
 
-def horizontal_flip(image: np.ndarray, axis: int) -> np.ndarray:
-    """Flips one image half of the time. Axis 1 is left-right, and axis 0 is up-down."""
-    return np.array(np.flip(image, axis) if np.random.randint(2) else image)
-
-
-def whitening_image(image_np: np.ndarray) -> np.ndarray:
-    """Gives each image of a batch mean 0 and standard deviation 1, as float32."""
-    images = np.asarray(image_np, np.float32)
-    centred = images - images.mean(axis=(1, 2, 3), keepdims=True)
-    floor = np.float32(1 / np.sqrt(np.prod(images.shape[1:])))
-    return centred / np.maximum(centred.std(axis=(1, 2, 3), keepdims=True), floor)
-
-
-def whiten_in_graph(images: tf.Tensor) -> tf.Tensor:
-    """whitening_image as TensorFlow ops, so that training and exported models can take uint8."""
-    images = tf.cast(images, tf.float32)
-    centred = images - tf.reduce_mean(images, [1, 2, 3], keepdims=True)
-    deviation = tf.sqrt(tf.reduce_mean(tf.square(centred), [1, 2, 3], keepdims=True))
-    return centred / tf.maximum(deviation, images.shape[1:].num_elements() ** -0.5)
-
-
-def _pad(images: np.ndarray, padding_size: int, reflect: bool = False) -> np.ndarray:
-    sides = [(0, 0), (padding_size, padding_size), (padding_size, padding_size), (0, 0)]
-    return np.pad(images, sides, "reflect") if reflect else np.pad(images, sides)
-
-
-def _crop_and_flip(
-    padded: np.ndarray, padding_size: int, chance: np.ndarray, flips: np.ndarray
-) -> np.ndarray:
-    height, width = (side - 2 * padding_size for side in padded.shape[1:3])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (1, height, width, IMG_DEPTH))
-    top, left = (chance[:, :2].T * (2 * padding_size + 1)).astype(int)
-    crops = windows[np.arange(len(padded)), top, left, 0, 0]
-    crops[flips] = crops[flips, :, ::-1]
-    return crops
-
-
-def random_crop_and_flip(batch_data: np.ndarray, padding_size: int) -> np.ndarray:
-    """Cuts a random crop from each padded image, and flips half of them left-right."""
-    chance = np.random.random((len(batch_data), 3))
-    return _crop_and_flip(np.asarray(batch_data), padding_size, chance, chance[:, 2] < 0.5)
-
-
 def prepare_train_data(padding_size: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the training images in --data_dir, shuffled and zero-padded, as uint8, and labels."""
-    (images, labels), _ = cifar.read(cifar.CIFAR10, resolve().data_dir)
+    (images, labels), _ = cifar.read(cifar.CIFAR10, FLAGS.data_dir)
     order = np.random.permutation(len(labels))
-    return _pad(images[order], padding_size), labels[order]
+    return pad(images[order], padding_size), labels[order]
 
 
 def read_validation_data() -> tuple[np.ndarray, np.ndarray]:
     """Returns the whitened test images in --data_dir, in file order, and their labels."""
-    _, (images, labels) = cifar.read(cifar.CIFAR10, resolve().data_dir)
+    _, (images, labels) = cifar.read(cifar.CIFAR10, FLAGS.data_dir)
     return whitening_image(images), labels
-
-
-@dataclasses.dataclass(frozen=True)
-class ImagesInMemory:
-    """Small uint8 images, which training pads, crops and flips one batch at a time."""
-
-    pixels: np.ndarray
-    labels: np.ndarray
-    padding_size: int = 0
-    reflect: bool = False
-
-    def plain(self, indices: np.ndarray) -> np.ndarray:
-        return self.pixels[indices]
-
-    def augmented(self, indices: np.ndarray, chance: np.ndarray, flips: np.ndarray) -> np.ndarray:
-        padded = _pad(self.pixels[indices], self.padding_size, self.reflect)
-        return _crop_and_flip(padded, self.padding_size, chance, flips)

@@ -1,163 +1,113 @@
 """Trains a network, and runs the other commands. See `python cifar10_train.py --help`."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-import hyper_parameters
-from cifar10_app import command_line, messages, restore
-from cifar10_app.classifier import classify_array
-from cifar10_app.evaluate import evaluate
-from cifar10_app.export import export
-from cifar10_app.feed import Feed
-from cifar10_app.journal import Journal
-from cifar10_app.models import Mode
-from cifar10_app.plan import Plan, agree_on_plan
-from cifar10_app.predict import predict
-from hyper_parameters import UserError, resolve
-from trainkit import distribute, layers, optimizers, variables
-from trainkit.console import note
-from trainkit.data.batches import Batch, prefetched
-from trainkit.run import Run
-from trainkit.runtime import compute_dtype, tf
-from trainkit.signals import Stopped
+import cifar10_input
+from cifar10_input import *  # noqa: F403  As in the original, `import *` passes these names on.
+from hyper_parameters import FLAGS, UserError
+from resnet import *  # noqa: F403
+from trainkit import console
+from trainkit.commands import command_line
+from trainkit.data import batches
+from trainkit.data.batches import Batch
+from trainkit.metrics import Score
+from trainkit.model.classifier import classify_array
+from trainkit.nn import layers, randomness
+from trainkit.nn.network import Mode
+from trainkit.runs.checkpoint import Checkpoint
+from trainkit.runs.run import Run
+from trainkit.runs.signals import Stopped, StopRequest
+from trainkit.runtime import arithmetic, tf
+from trainkit.settings import for_use, trains_head_only
+from trainkit.training import cluster, edits, optimizers, outcome, schedules, start
+from trainkit.training.outcome import Result
+from trainkit.training.variables import Variables
 
 AUX_LOSS_WEIGHT = 0.4
 
 
 class Train:
-    """Trains and tests with the values that FLAGS has at the time of each call."""
+    """A subclass may replace generate_augment_train_batch, loss and train_operation."""
 
-    def train(self) -> None:
-        """Trains into logs_<version>/, or continues the run that is there."""
-        settings = resolve()
-        with distribute.Cluster(settings) as cluster, contextlib.ExitStack() as stack:
-            with cluster.together():
-                run = stack.enter_context(Run(settings.version)) if cluster.is_chief else None
-            plan = agree_on_plan(cluster, run)
-            if not plan.steps:
-                messages.already_finished(plan)
-                return
-            self.build_train_validation_graph(plan, cluster)
-            messages.announce(plan, cluster)
-            feed = Feed(plan, cluster, self.vali_images, self.vali_outputs)
-            with Journal(plan, cluster, run) as journal:
-                self._loop(feed, journal)
+    label_smoothing = 0.0
 
-    def _loop(self, feed: Feed, journal: Journal) -> None:
+    def train(self) -> Result:
+        """Trains into logs_<version>/ with the values in FLAGS, or continues the run there."""
+        FLAGS.read_arguments()
+        result = self.train_with(**FLAGS.assigned("train"))
+        console.show(result.lines)
+        return result
+
+    def train_with(self, **flags: Any) -> Result:
+        """Like train, but with flags as keywords. It leaves FLAGS and standard output alone."""
+        with self.prepared(flags) as run:
+            last = self._loop(run) if self.steps else self.start.first
+            return outcome.result(self.start, last, self.cluster)
+
+    def _loop(self, run: Run) -> Checkpoint:
         """Steps, validates, reports and saves."""
-        settings, steps = self.plan.settings, self.plan.steps
-        for step, batch in zip(steps, prefetched(feed.batches.at, steps), strict=True):
-            is_report_step = step % settings.report_freq == 0
+        steps = self.steps
+        for step, batch in zip(steps, batches.prefetched(self.batch, steps), strict=True):
+            is_report_step = step % self.settings.report_freq == 0
             if is_report_step:  # Before the update, as in the original.
-                score = feed.validate(step, full=settings.is_full_validation)
-                activations = self.summarize(step, batch)
+                score = self.validate(step, full=self.settings.is_full_validation)
+                summaries = self.summarize(step, batch)
 
-            loss, error = self.step(step, batch)
+            run.add_step(step, *self.step(step, batch))
 
-            journal.add_step(step, loss, error)
             if is_report_step:
-                journal.report(step, score, activations)
-            if step != steps[-1]:  # The last checkpoint waits for the last validation.
-                journal.save_if_due(step)
-        journal.finish(feed.validate(steps.stop, full=True))
-
-    def step(self, step: int, batch: Batch) -> tuple[float, float]:
-        """Runs one update. Returns the batch's loss and error from before it."""
-        train_op = self.train_ops[self.plan.schedule.image_size(step)]
-        loss, error = self.cluster.run(train_op, self._feeds(step, batch))[0]
-        return float(loss), float(error)
-
-    def summarize(self, step: int, batch: Batch) -> bytes:
-        if self.summary_op is None:
-            return b""
-        return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
-
-    def _feeds(self, step: int, batch: Batch) -> dict[tf.Tensor, Any]:
-        rate = self.plan.schedule.learning_rate(step)
-        feeds: dict[tf.Tensor, Any] = {self.step_placeholder: step, self.lr_placeholder: rate}
-        shares = (np.split(values, len(self.inputs)) for values in batch)
-        for replica, inputs, labels in zip(self.inputs, *shares, strict=True):
-            feeds |= {self.inputs[replica]: inputs, self.labels[replica]: labels}
-        return feeds
-
-    def build_train_validation_graph(self, plan: Plan, cluster: distribute.Cluster) -> None:
-        """Builds the step for each image size and each replica, and the network for validation."""
-        self.plan, self.cluster = plan, cluster
-        net, settings, strategy = plan.architecture, plan.settings, cluster.strategy
-        rows = settings.train_batch_size // cluster.num_replicas
-        self.step_placeholder = tf.placeholder(tf.int64, [], "step")
-        self.lr_placeholder = tf.placeholder(tf.float32, [], "learning_rate")
-        self.inputs = {replica: net.placeholder(rows) for replica in cluster.local_replicas}
-        self.labels = {r: tf.placeholder(tf.int32, [rows], "labels") for r in self.inputs}
-        self.train_ops, self.summary_op = {}, None
-        freeze = variables.train_only(plan.trained_names)
-        with strategy.scope(), tf.variable_scope("", custom_getter=freeze, reuse=tf.AUTO_REUSE):
-            for size in plan.schedule.image_sizes():
-                results = strategy.run(functools.partial(self._replica_step, size))
-                self.train_ops[size] = strategy.experimental_local_results(results)
-                if size == net.image_size and cluster.is_chief and not settings.trains_head_only:
-                    self.summary_op = tf.summary.merge_all()
-            with tf.name_scope("validation"):
-                self.vali_images = net.placeholder()
-                self.vali_outputs = net.build(net.prepare(self.vali_images), Mode(reuse=True))
-            variables.assign_all(cluster.session, plan.state)
-
-    def _replica_step(self, image_size: int) -> tf.Tensor:
-        """One replica's part of a step. Returns the whole batch's loss and error."""
-        net, settings = self.plan.architecture, self.plan.settings
-        replica, replicas = distribute.replica_index(), self.cluster.num_replicas
-        images, labels = self.inputs[replica], self.labels[replica]
-        moving: list[tuple[tf.Variable, tf.Tensor]] = []  # Batch norm's statistics, and changes.
-        mode = Mode(
-            layers.Statistics("update", deferred=moving),
-            training=True,
-            weight_decay=settings.weight_decay,
-            dtype=compute_dtype(settings.precision),
-            dropout_seed=tf.stack([settings.seed * replicas + replica, self.step_placeholder]),
-        )
-        logits, features, aux_logits = net.build(net.prepare(images, image_size), mode)
-
-        loss = self.loss(logits, labels, settings.label_smoothing)
-        if settings.trains_head_only:
-            self.inputs[replica] = features  # Feed stores these, so the body never runs.
-        elif aux_logits is not None:
-            loss += AUX_LOSS_WEIGHT * self.loss(aux_logits, labels, settings.label_smoothing)
-        # Replicas' losses and gradients are summed, so just one of them adds the weight decay.
-        loss /= replicas
-        if replica == 0 and settings.weight_decay:
-            loss += tf.losses.get_regularization_loss()
-        error = self.top_k_error(logits, labels, 1) / replicas
-
-        weights = tf.trainable_variables()
-        gradients, changes, totals = distribute.sum_over_replicas(
-            tf.gradients(loss, weights), [change / replicas for _, change in moving], [loss, error]
-        )
-        updates = optimizers.apply(settings.optimizer, weights, gradients, self.lr_placeholder)
-        updates += map(distribute.add_to_own_copy, (statistic for statistic, _ in moving), changes)
-        with tf.control_dependencies(updates):
-            return tf.stack(totals)
+                run.report(step, score, self._rate(step), summaries)
+            if step == steps[-1]:  # The last checkpoint waits for the last validation.
+                break
+            signal = max(self.cluster.gather_numbers(self._stop.received))
+            if signal or run.is_save_due(step):
+                run.save(step, self.variables.checkpoint(), keep=bool(signal))
+            if signal:
+                console.note(f"Saved after step {step:,}. The same command continues the run.")
+                raise Stopped(signal)
+        run.report(steps.stop, self.validate(steps.stop, full=True), self._rate(steps.stop), b"")
+        return run.save(steps[-1], self.variables.checkpoint(), keep=True)
 
     def test(self, test_image_array: np.ndarray) -> np.ndarray:
         """Returns the softmax probabilities of --test_ckpt_path, or of the run's newest checkpoint.
 
         Takes any number of whitened NHWC images. Every model also takes them raw, as uint8.
         """
-        settings = resolve()
-        return classify_array(restore.load_for_use(settings), test_image_array, settings)
+        FLAGS.read_arguments()
+        return classify_array(test_image_array, for_use(FLAGS.assigned("eval"), "eval"))
 
-    def loss(self, logits: tf.Tensor, labels: tf.Tensor, label_smoothing: float = 0) -> tf.Tensor:
-        """The mean cross-entropy."""
-        classes = logits.shape[-1]
-        targets = tf.one_hot(tf.cast(labels, tf.int32), classes)
-        targets = targets * (1 - label_smoothing) + label_smoothing / classes
+    # The original's three helpers, which the loop calls. ------------------------------------------
+
+    def generate_augment_train_batch(
+        self, train_data: Any, train_labels: np.ndarray, train_batch_size: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns this step's images, from 0 to 255, and labels. The network whitens them."""
+        rows = batches.rows(len(train_labels), train_batch_size)
+        batch_data = cifar10_input.random_crop_and_flip(train_data[rows], FLAGS.padding_size)
+        return batch_data, train_labels[rows]
+
+    def loss(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """The mean cross-entropy. Weight decay is added to it afterwards."""
+        targets = self._smoothed(tf.one_hot(tf.cast(labels, tf.int32), logits.shape[-1]))
         losses = tf.nn.softmax_cross_entropy_with_logits_v2(targets, logits)
         return tf.reduce_mean(losses, name="cross_entropy")
+
+    def train_operation(
+        self, global_step: tf.Variable, total_loss: tf.Tensor, top1_error: tf.Tensor
+    ) -> tuple[tf.Operation, tf.Operation]:
+        """Returns the update. The original's second op averaged the curves; the run does that."""
+        weights = tf.trainable_variables()
+        gradients = cluster.sum_over_replicas(optimizers.gradients(total_loss, weights))
+        updates = optimizers.apply(self.settings.optimizer, weights, gradients, self.lr_placeholder)
+        return tf.group(updates), tf.no_op()
 
     def top_k_error(self, predictions: tf.Tensor, labels: tf.Tensor, k: int) -> tf.Tensor:
         """The share of labels outside the top k. A tie or a NaN counts as wrong."""
@@ -166,38 +116,154 @@ class Train:
         wrong = (rank > k) | tf.reduce_any(tf.is_nan(predictions), axis=1)
         return tf.reduce_mean(tf.cast(wrong, tf.float32))
 
+    # The graph. -----------------------------------------------------------------------------------
 
-def _run_command(arguments: Sequence[str]) -> None:
-    command, paths = command_line.parse(arguments)
-    if command == "train":
-        Train().train()
-    elif command == "eval":
-        evaluate(resolve())
-    elif command == "predict":
-        predict(resolve(), paths or [hyper_parameters.test_dir])
-    elif command == "export":
-        export(resolve())
-    else:
-        print(command_line.help_text())
+    def build_train_validation_graph(self) -> None:
+        """Builds the step for each image size and each replica, and the network for validation."""
+        strategy, rows = self.cluster.strategy, self.settings.train_batch_size
+        rows //= self.cluster.num_replicas
+        with strategy.scope():
+            self.variables = Variables(self.start, self.cluster)
+            self.step_placeholder = tf.placeholder(tf.int64, [], "step")
+            self.lr_placeholder = tf.placeholder(tf.float32, [], "learning_rate")
+            self.inputs = {r: self.variables.placeholder(rows) for r in self.cluster.local_replicas}
+            self.labels = {r: tf.placeholder(tf.int32, [rows], "labels") for r in self.inputs}
+            self.train_ops, self.summary_op = {}, None
+            for size in schedules.image_sizes(self.settings):
+                made = len(tf.global_variables())
+                results = strategy.run(functools.partial(self._replica_step, size))
+                self.train_ops[size] = strategy.experimental_local_results(results)
+                if size == self.settings.image_size:
+                    self.summary_op = tf.summary.merge_all()
+                elif len(tf.global_variables()) > made:
+                    raise UserError(
+                        "Your train_operation makes variables, which steps of different image "
+                        "sizes would not share. Add --small_images=, with nothing after it."
+                    )
+            self.variables.build_validation()
+
+    def _replica_step(self, image_size: int) -> tf.Tensor:
+        """One replica's part of a step. Returns the whole batch's loss and error."""
+        settings, graph = self.settings, self.cluster.graph
+        replica, replicas = cluster.replica_index(), self.cluster.num_replicas
+        labels, first_op = self.labels[replica], len(graph.get_operations())
+        graph.clear_collection(tf.GraphKeys.REGULARIZATION_LOSSES)
+        graph.clear_collection(tf.GraphKeys.UPDATE_OPS)
+        moving: list[tuple[tf.Variable, tf.Tensor]] = []  # Batch norm's statistics, and changes.
+        seed = tf.stack([settings.seed * replicas + replica, self.step_placeholder])
+        statistics = layers.Statistics("update", deferred=moving)
+        mode = Mode(True, statistics, settings.weight_decay, arithmetic(settings.precision), seed)
+        with edits.explaining(settings, image_size, mode.dtype):
+            outputs = self.variables.build(self.inputs[replica], mode, image_size)
+
+        loss = self._smoothed_loss(outputs.logits, labels)
+        if trains_head_only(settings):
+            self.inputs[replica] = outputs.features  # These are stored, so the body never runs.
+        elif outputs.auxiliary_logits is not None:
+            loss += AUX_LOSS_WEIGHT * self._smoothed_loss(outputs.auxiliary_logits, labels)
+        # Replicas' losses and gradients are summed, so just one of them adds the weight decay.
+        loss /= replicas
+        if replica == 0 and tf.losses.get_regularization_losses():
+            loss += tf.losses.get_regularization_loss()
+        error = self.top_k_error(tf.nn.softmax(outputs.logits), labels, 1) / replicas
+        randomness.make_stateless(graph.get_operations()[first_op:], seed)
+
+        updates = [] if trains_head_only(settings) else tf.get_collection(tf.GraphKeys.UPDATE_OPS)
+        *changes, whole_loss, whole_error = cluster.sum_over_replicas(
+            [*(change / replicas for _, change in moving), loss, error]
+        )
+        updates.extend(map(cluster.add_to_own_copy, (average for average, _ in moving), changes))
+        updates += tf.nest.flatten(self.train_operation(self.variables.global_step, loss, error))
+        with tf.control_dependencies([update for update in updates if update is not None]):
+            counted = cluster.set_own_copy(self.variables.global_step, self.step_placeholder + 1)
+        with tf.control_dependencies([counted]):
+            return tf.stack([whole_loss, whole_error])
+
+    def _smoothed(self, targets: tf.Tensor) -> tf.Tensor:
+        self._has_smoothed = True
+        return targets * (1 - self.label_smoothing) + self.label_smoothing / targets.shape[-1]
+
+    def _smoothed_loss(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """A loss that knows nothing of label smoothing is mixed with that of uniform labels."""
+        self._has_smoothed, self.label_smoothing = False, self.settings.label_smoothing
+        loss = self.loss(logits, labels)
+        if loss.shape.rank != 0:
+            raise UserError(f"loss must return one number, the batch's mean, and not {loss.shape}.")
+        if self._has_smoothed or not self.label_smoothing:
+            return loss
+        uniform = -tf.reduce_mean(tf.nn.log_softmax(logits))
+        return (1 - self.label_smoothing) * loss + self.label_smoothing * uniform
+
+    # The parts of the loop. -----------------------------------------------------------------------
+
+    @contextlib.contextmanager
+    def prepared(self, flags: dict[str, Any]) -> Iterator[Run]:
+        """Opens the run, and makes all ready for the steps that are left."""
+        overridden = edits.overridden(self, Train)
+        digests = functools.partial(edits.digests, self, overridden)
+        with start.opened(flags, digests) as (self.start, self.cluster, run):
+            self.settings, self.dataset, _, first = self.start
+            self.steps = range(first.next_step, self.settings.train_steps)
+            if self.steps:
+                self.build_train_validation_graph()
+                edits.check_graph(overridden, self.settings, self.lr_placeholder, self.cluster)
+                self.variables.initialize()
+                outcome.announce(self.start, self.cluster)
+                if trains_head_only(self.settings):
+                    self.dataset, self.summary_op = self.variables.as_features(self.dataset), None
+                work = functools.partial(schedules.work_from, self.settings)
+                run.begin(first, self.dataset, work, self.cluster.graph)
+            with StopRequest() as self._stop:
+                yield run
+
+    def batch(self, step: int) -> Batch:
+        """This worker's share of a step's batch. It depends on the seed and the step alone."""
+        settings, images, workers = self.settings, self.dataset.train, self.cluster.num_workers
+        count, alternating = settings.train_batch_size // workers, settings.augmentation != "random"
+        with batches.Step(settings.seed, step, alternating, self.cluster.worker, workers).drawing():
+            if trains_head_only(settings):
+                rows = batches.rows(len(images.labels), count)
+                return Batch(images.plain(rows), images.labels[rows])
+            data = cifar10_input.TrainData(images, settings.padding_size, reflect=alternating)
+            batch = self.generate_augment_train_batch(data, images.labels.copy(), count)
+        shape = [count, self.dataset.input_size, self.dataset.input_size, 3]
+        return edits.checked(batch, shape, self.variables.network, thoroughly=step == 0)
+
+    def step(self, step: int, batch: Batch) -> tuple[float, float]:
+        """Runs one update. Returns the batch's loss and error from before it."""
+        train_op = self.train_ops[schedules.image_size(self.settings, step)]
+        loss, error = self.cluster.run(train_op, self._feeds(step, batch))[0]
+        return float(loss), float(error)
+
+    def validate(self, step: int, *, full: bool) -> Score:
+        return self.variables.validate(self.dataset.validation, step, full=full)
+
+    def summarize(self, step: int, batch: Batch) -> bytes:
+        if self.summary_op is None or not self.cluster.is_chief:
+            return b""
+        return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
+
+    def _rate(self, step: int) -> dict[str, float]:
+        is_used = self.lr_placeholder.consumers()
+        return {"learning_rate": schedules.learning_rate(self.settings, step)} if is_used else {}
+
+    def _feeds(self, step: int, batch: Batch) -> dict[tf.Tensor, Any]:
+        rate = schedules.learning_rate(self.settings, step)
+        feeds: dict[tf.Tensor, Any] = {self.step_placeholder: step, self.lr_placeholder: rate}
+        shares = (np.split(values, len(self.inputs)) for values in batch)
+        for replica, inputs, labels in zip(self.inputs, *shares, strict=True):
+            feeds |= {self.inputs[replica]: inputs, self.labels[replica]: labels}
+        return feeds
+
+
+def train(**flags: Any) -> Result:
+    """Trains with these flags, whatever FLAGS holds. See Result for what it returns."""
+    return Train().train_with(**flags)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line, and returns its exit status. FLAGS is left as it was."""
-    try:
-        with command_line.flags_restored():
-            _run_command(sys.argv[1:] if arguments is None else arguments)
-    except distribute.WorkerLost as error:
-        note(str(error))
-        os._exit(1)
-    except BrokenPipeError:  # As after `predict | head`. Python would complain again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except (UserError, OSError, MemoryError, tf.errors.ResourceExhaustedError) as error:
-        note(command_line.error_text(error))
-        return 1
-    except KeyboardInterrupt as interrupt:
-        return interrupt.exit_status if isinstance(interrupt, Stopped) else 130
-    return 0
+    return command_line.run(sys.argv[1:] if arguments is None else arguments, train)
 
 
 if __name__ == "__main__":

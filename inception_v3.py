@@ -3,44 +3,35 @@
 Grid sizes in the comments are for 299 px images. Figure numbers are the paper's.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
-from trainkit import layers
+from hyper_parameters import Settings, UserError
+from trainkit.nn import layers
+from trainkit.nn.network import BUILDING, EndPoints, Mode, Network, Outputs
 from trainkit.runtime import tf
 
 BN_EPSILON = 0.001
-
-EndPoints = dict[str, tf.Tensor]
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    statistics: layers.Statistics | None = None  # None follows is_training.
-    weight_decay: float = 4e-5
-    torchvision: bool = False  # Its weights have gamma, and its average pools count the padding.
-    dropout_seed: tf.Tensor | None = None  # Two integers that decide the mask.
-    dtype: tf.DType = tf.float32  # Of the body's activations.
-
-
-SLIM = Options()
+WEIGHT_DECAY = 4e-5  # Of Slim's two functions. Training takes --weight_decay.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Layers:
     """The layers of one network, as Slim's arg scope would set them up."""
 
-    options: Options
-    statistics: layers.Statistics
-    min_depth: int
+    mode: Mode
     depth_multiplier: float
+    min_depth: int = 16
+    torchvision: bool = False  # Its weights have gamma, and its average pools count the padding.
 
     def weights(self, shape: list[int], stddev: float | None) -> tf.Variable:
         fan_in = shape[0] * shape[1] * shape[2]
         initializer = tf.truncated_normal_initializer(stddev=stddev or (2.6 / fan_in) ** 0.5)
-        regularizer = layers.l2_penalty(self.options.weight_decay)
+        regularizer = layers.l2_penalty(self.mode.weight_decay)
         return tf.get_variable("weights", shape, initializer=initializer, regularizer=regularizer)
 
     def conv(
@@ -60,10 +51,8 @@ class _Layers:
             weights = self.weights([*kernel, net.shape[-1], depth], stddev)
             net = layers.conv2d(net, weights, stride, padding)
             with tf.variable_scope("BatchNorm"):
-                gamma = None if self.options.torchvision else 1.0
-                net = layers.batch_norm(
-                    net, depth, self.statistics, epsilon=BN_EPSILON, fixed_gamma=gamma
-                )
+                gamma = None if self.torchvision else 1.0
+                net = layers.batch_norm(net, depth, self.mode.statistics, BN_EPSILON, gamma)
             return tf.nn.relu(net)
 
     def shrink(self, net: tf.Tensor, channels: int, name: str) -> tf.Tensor:
@@ -72,9 +61,9 @@ class _Layers:
     def pooled_branch(self, net: tf.Tensor, channels: int) -> tf.Tensor:
         """Branch_3 of every block that keeps its grid: a 3x3 average pool, then 1x1."""
         with tf.variable_scope("Branch_3"):
-            if self.options.torchvision:
+            if self.torchvision:
                 net = tf.pad(net, [[0, 0], [1, 1], [1, 1], [0, 0]])
-            net = tf.nn.avg_pool(net, 3, 1, "VALID" if self.options.torchvision else "SAME")
+            net = tf.nn.avg_pool(net, 3, 1, "VALID" if self.torchvision else "SAME")
             return self.conv(net, channels, (1, 1), "Conv2d_0b_1x1")
 
     def logits(self, net: tf.Tensor, classes: int, name: str, stddev: float | None) -> tf.Tensor:
@@ -201,15 +190,8 @@ _BLOCKS: dict[str, Callable[[tf.Tensor, _Layers], tf.Tensor]] = {
 END_POINTS = (*_STEM, *_BLOCKS)
 
 
-def _layers(options: Options, is_training: bool, min_depth: int, multiplier: float) -> _Layers:
-    if not multiplier > 0:
-        raise ValueError(f"depth_multiplier must be above zero, but it is {multiplier}.")
-    statistics = options.statistics or layers.Statistics("update" if is_training else "moving")
-    return _Layers(options, statistics, min_depth, multiplier)
-
-
-def _body(inputs: tf.Tensor, make: _Layers, final_endpoint: str) -> tuple[tf.Tensor, EndPoints]:
-    net, end_points = tf.cast(inputs, make.options.dtype), {}
+def _body(inputs: tf.Tensor, make: _Layers, final_endpoint: str = "Mixed_7c") -> EndPoints:
+    net, end_points = tf.cast(inputs, make.mode.dtype), {}
     for name in END_POINTS[: END_POINTS.index(final_endpoint) + 1]:
         if name in _BLOCKS:
             with tf.variable_scope(name):
@@ -220,27 +202,7 @@ def _body(inputs: tf.Tensor, make: _Layers, final_endpoint: str) -> tuple[tf.Ten
         else:
             net = _max_pool(net)
         end_points[name] = net
-    return net, end_points
-
-
-def inception_v3_base(
-    inputs: tf.Tensor,
-    final_endpoint: str = "Mixed_7c",
-    min_depth: int = 16,
-    depth_multiplier: float = 1.0,
-    scope: Any = None,
-    *,
-    options: Options = SLIM,
-) -> tuple[tf.Tensor, EndPoints]:
-    """Builds the body up to `final_endpoint`. Returns that tensor and all end points so far.
-
-    As in Slim, batch norm is in training mode, unless `options.statistics` says otherwise.
-    """
-    if final_endpoint not in END_POINTS:
-        raise ValueError(f"Unknown final endpoint {final_endpoint}. Choose from {END_POINTS}.")
-    make = _layers(options, True, min_depth, depth_multiplier)
-    with tf.variable_scope(scope, "InceptionV3"):
-        return _body(inputs, make, final_endpoint)
+    return end_points
 
 
 def _fitting_kernel(net: tf.Tensor, side: int) -> tuple[int, int]:
@@ -250,24 +212,106 @@ def _fitting_kernel(net: tf.Tensor, side: int) -> tuple[int, int]:
 
 def _auxiliary_head(net: tf.Tensor, make: _Layers, num_classes: int) -> tf.Tensor:
     """Figure 8: a second classifier, on the last 17x17 grid."""
-    net = tf.nn.avg_pool(tf.cast(net, tf.float32), 5, 3, "VALID")
-    net = make.conv(net, 128, (1, 1), "Conv2d_1b_1x1")
-    kernel = _fitting_kernel(net, 5)
-    name = "Conv2d_2a_{}x{}".format(*kernel)
-    net = make.conv(net, 768, kernel, name, padding="VALID", stddev=0.01)
-    return make.logits(net, num_classes, "Conv2d_2b_1x1", stddev=0.001)
+    with tf.variable_scope("AuxLogits"):
+        net = tf.nn.avg_pool(tf.cast(net, tf.float32), 5, 3, "VALID")
+        net = make.conv(net, 128, (1, 1), "Conv2d_1b_1x1")
+        kernel = _fitting_kernel(net, 5)
+        name = "Conv2d_2a_{}x{}".format(*kernel)
+        net = make.conv(net, 768, kernel, name, padding="VALID", stddev=0.01)
+        return make.logits(net, num_classes, "Conv2d_2b_1x1", stddev=0.001)
 
 
-def _dropout(net: tf.Tensor, keep_prob: float, seed: tf.Tensor | None) -> tf.Tensor:
-    if seed is None:
-        return tf.nn.dropout(net, rate=1 - keep_prob)
-    kept = tf.random.stateless_uniform(tf.shape(net), seed) < keep_prob
-    return net * tf.cast(kept, net.dtype) / keep_prob
+def _pool(net: tf.Tensor) -> tf.Tensor:
+    return tf.nn.avg_pool(tf.cast(net, tf.float32), _fitting_kernel(net, 8), 2, "VALID")
+
+
+def _head(net: tf.Tensor, make: _Layers, num_classes: int, keep_prob: float = 0.8) -> EndPoints:
+    with tf.variable_scope("Logits"):
+        if make.mode.training and make.mode.seed is None:
+            net = tf.nn.dropout(net, rate=1 - keep_prob)
+        elif make.mode.training:
+            kept = tf.random.stateless_uniform(tf.shape(net), make.mode.seed) < keep_prob
+            net = net * tf.cast(kept, net.dtype) / keep_prob
+        return {"PreLogits": net, "Logits": make.logits(net, num_classes, "Conv2d_1c_1x1", None)}
+
+
+@dataclasses.dataclass(frozen=True)
+class InceptionV3(Network):
+    """What training and evaluation build."""
+
+    image_size: int = 107  # The smallest at which the auxiliary head has a grid.
+    depth_multiplier: float = Settings.depth_multiplier
+    torchvision: ClassVar[bool] = False
+
+    def build(self, prepared: tf.Tensor, mode: Mode) -> Outputs:
+        with tf.variable_scope("InceptionV3"):
+            return super().build(prepared, mode)
+
+    def body(self, images: tf.Tensor, mode: Mode) -> EndPoints:
+        end_points = _body(images, self._layers(mode))
+        return end_points | {"AvgPool_1a": _pool(end_points["Mixed_7c"])}
+
+    def head(self, features: tf.Tensor, mode: Mode) -> tf.Tensor:
+        return tf.squeeze(_head(features, self._layers(mode), self.num_classes)["Logits"], [1, 2])
+
+    def auxiliary_head(self, end_points: EndPoints, mode: Mode) -> tf.Tensor:
+        logits = _auxiliary_head(end_points["Mixed_6e"], self._layers(mode), self.num_classes)
+        return tf.squeeze(logits, [1, 2])
+
+    def _layers(self, mode: Mode) -> _Layers:
+        return _Layers(mode, self.depth_multiplier, torchvision=self.torchvision)
+
+    @property
+    def title(self) -> str:
+        name = "Inception-v3" if type(self).__module__ == __name__ else type(self).__name__
+        multiplier = f" x{self.depth_multiplier:g}" if self.depth_multiplier != 1 else ""
+        return f"{name}{multiplier} at {self.image_size} px"
+
+    def check(self, settings: Settings) -> None:
+        if not 107 <= self.image_size <= 330:
+            raise UserError(
+                f"Inception takes an --image_size of 107 to 330, not {self.image_size}."
+            )
+
+
+class Torchvision(InceptionV3):
+    """The network of pretrained:imagenet."""
+
+    torchvision = True
+
+
+# Slim's two functions, for graphs of your own.
+
+
+def _slim_layers(is_training: bool, min_depth: int, multiplier: float) -> _Layers:
+    """Inside a Network, its mode takes the place of `is_training`."""
+    if not multiplier > 0:
+        raise ValueError(f"depth_multiplier must be above zero, but it is {multiplier}.")
+    statistics = layers.Statistics("update" if is_training else "moving")
+    mode = BUILDING.get() or Mode(is_training, statistics, WEIGHT_DECAY)
+    return _Layers(mode, multiplier, min_depth)
+
+
+def inception_v3_base(
+    inputs: tf.Tensor,
+    final_endpoint: str = "Mixed_7c",
+    min_depth: int = 16,
+    depth_multiplier: float = 1.0,
+    scope: Any = None,
+    is_training: bool = True,
+) -> tuple[tf.Tensor, EndPoints]:
+    """Builds the body up to `final_endpoint`. Returns that tensor and all end points so far."""
+    if final_endpoint not in END_POINTS:
+        raise ValueError(f"Unknown final endpoint {final_endpoint}. Choose from {END_POINTS}.")
+    make = _slim_layers(is_training, min_depth, depth_multiplier)
+    with tf.variable_scope(scope, "InceptionV3"):
+        end_points = _body(inputs, make, final_endpoint)
+    return end_points[final_endpoint], end_points
 
 
 def inception_v3(
     inputs: tf.Tensor,
-    num_classes: int = 1000,
+    num_classes: int | None = 1000,
     is_training: bool = True,
     dropout_keep_prob: float = 0.8,
     min_depth: int = 16,
@@ -277,28 +321,29 @@ def inception_v3(
     reuse: bool | None = None,
     scope: Any = "InceptionV3",
     create_aux_logits: bool = True,
-    *,
-    options: Options = SLIM,
+    global_pool: bool = False,
 ) -> tuple[tf.Tensor, EndPoints]:
-    """Builds the whole network on NHWC images in [-1, 1]. Returns logits and end points."""
-    make = _layers(options, is_training, min_depth, depth_multiplier)
+    """Builds the whole network on NHWC images in [-1, 1]. Returns logits and end points.
 
-    def squeeze(logits: tf.Tensor) -> tf.Tensor:
-        return tf.squeeze(logits, [1, 2], name="SpatialSqueeze") if spatial_squeeze else logits
-
+    With `num_classes` 0 or None, it returns the pooled features in place of the logits.
+    """
+    make = _slim_layers(is_training, min_depth, depth_multiplier)
     with tf.variable_scope(scope, "InceptionV3", reuse=reuse):
-        net, end_points = _body(inputs, make, "Mixed_7c")
-        if create_aux_logits:
-            with tf.variable_scope("AuxLogits"):
-                aux_logits = _auxiliary_head(end_points["Mixed_6e"], make, num_classes)
-                end_points["AuxLogits"] = squeeze(aux_logits)
-        with tf.variable_scope("Logits"):
-            net = tf.nn.avg_pool(tf.cast(net, tf.float32), _fitting_kernel(net, 8), 2, "VALID")
-            layers.mark_features(net)
-            if is_training:
-                net = _dropout(net, dropout_keep_prob, options.dropout_seed)
-            end_points["PreLogits"] = net
-            logits = squeeze(make.logits(net, num_classes, "Conv2d_1c_1x1", stddev=None))
-        end_points["Logits"] = logits
-        end_points["Predictions"] = prediction_fn(logits)
-    return logits, end_points
+        end_points = _body(inputs, make)
+        if create_aux_logits and num_classes:
+            end_points["AuxLogits"] = _auxiliary_head(end_points["Mixed_6e"], make, num_classes)
+        net = tf.cast(end_points["Mixed_7c"], tf.float32)
+        net = tf.reduce_mean(net, [1, 2], keepdims=True) if global_pool else _pool(net)
+        if global_pool or not num_classes:
+            end_points["global_pool" if global_pool else "AvgPool_1a"] = net
+        if not num_classes:
+            return net, end_points
+        end_points |= _head(net, make, num_classes, dropout_keep_prob)
+        for name in ("AuxLogits", "Logits"):
+            if spatial_squeeze and name in end_points:
+                end_points[name] = tf.squeeze(end_points[name], [1, 2], name="SpatialSqueeze")
+        end_points["Predictions"] = prediction_fn(end_points["Logits"])
+    return end_points["Logits"], end_points
+
+
+default_image_size = inception_v3.default_image_size = 299  # type: ignore[attr-defined]

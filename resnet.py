@@ -1,36 +1,33 @@
 """The 6n+2 pre-activation ResNet for CIFAR (He et al., arXiv 1512.03385 and 1603.05027).
 
-Functions and variable names are those of wenxinxu's resnet-in-tensorflow. Without `options`,
-each function builds exactly the original's graph.
+Functions and variable names are those of wenxinxu's resnet-in-tensorflow. Called by themselves,
+they build exactly the original's graph. Training and evaluation run them through `ResNet`.
 """
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from hyper_parameters import FLAGS
-from trainkit import layers, winograd
+import cifar10_input
+from hyper_parameters import FLAGS, Settings, UserError
+from trainkit.nn import layers
+from trainkit.nn.network import BUILDING, EndPoints, Mode, Network
 from trainkit.runtime import tf
 
 BN_EPSILON = 0.001
-FAST_GAMMA = 3.0  # With inputs this wide, ELU is a ReLU with a rounded corner.
-XAVIER = tf.glorot_uniform_initializer()
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    statistics: layers.Statistics = layers.Statistics("batch")
-    weight_decay: float | None = None  # None takes FLAGS.weight_decay.
-    num_classes: int = 10
-    width: int = 16  # Channels of the first stage.
-    fast: bool = False  # The fast recipe's network: whitened patches, max pools, ELU, fixed gamma.
-    dtype: tf.DType = tf.float32  # Of the activations. Weights and logits are always float32.
-    winograd: bool = False  # The same convolutions by fewer multiplications, on small grids.
+def current_mode() -> Mode:
+    """The mode of the network being built, or else the original's. Ask it for `.training`."""
+    return BUILDING.get() or Mode(True, layers.Statistics("batch"), FLAGS.weight_decay)
 
 
-ORIGINAL = Options()
+def _network() -> Any:
+    """The ResNet being built. A subclass may have a convolution or an activation of its own."""
+    network = current_mode().network
+    return network if isinstance(network, ResNet) else ResNet()
 
 
 def activation_summary(x: tf.Tensor) -> None:
@@ -43,74 +40,52 @@ def activation_summary(x: tf.Tensor) -> None:
 
 
 def create_variables(
-    name: str,
-    shape: Sequence[int],
-    initializer: Any = XAVIER,
-    is_fc_layer: bool = False,
-    *,
-    options: Options = ORIGINAL,
+    name: str, shape: Sequence[int], initializer: Any = None, is_fc_layer: bool = False
 ) -> tf.Variable:
     """Returns a variable with weight decay. As in the original, `is_fc_layer` changes nothing."""
-    weight_decay = FLAGS.weight_decay if options.weight_decay is None else options.weight_decay
-    regularizer = layers.l2_penalty(weight_decay)
+    initializer = tf.glorot_uniform_initializer() if initializer is None else initializer
+    regularizer = layers.l2_penalty(current_mode().weight_decay)
     return tf.get_variable(name, shape, initializer=initializer, regularizer=regularizer)
 
 
-def output_layer(
-    input_layer: tf.Tensor, num_labels: int, *, options: Options = ORIGINAL
-) -> tf.Tensor:
+def output_layer(input_layer: tf.Tensor, num_labels: int) -> tf.Tensor:
     """The fully connected layer: [batch, features] to [batch, num_labels] logits."""
     uniform = tf.variance_scaling_initializer(1.0, "fan_in", "uniform")
-    shape = [input_layer.shape[-1], num_labels]
-    weights = create_variables("fc_weights", shape, uniform, True, options=options)
-    bias = create_variables("fc_bias", [num_labels], tf.zeros_initializer(), options=options)
+    weights = create_variables("fc_weights", [input_layer.shape[-1], num_labels], uniform, True)
+    bias = create_variables("fc_bias", [num_labels], tf.zeros_initializer())
     return tf.matmul(input_layer, weights) + bias
 
 
-def batch_normalization_layer(
-    input_layer: tf.Tensor, dimension: int, *, options: Options = ORIGINAL
-) -> tf.Tensor:
+def batch_normalization_layer(input_layer: tf.Tensor, dimension: int) -> tf.Tensor:
     """Normalises each of the `dimension` channels."""
-    gamma = FAST_GAMMA if options.fast else None
-    return layers.batch_norm(
-        input_layer, dimension, options.statistics, epsilon=BN_EPSILON, fixed_gamma=gamma
-    )
+    statistics, gamma = current_mode().statistics, _network().fixed_gamma
+    return layers.batch_norm(input_layer, dimension, statistics, BN_EPSILON, gamma)
 
 
-def _conv(x: tf.Tensor, filter_shape: Sequence[int], stride: int, options: Options) -> tf.Tensor:
-    filters = create_variables("conv", filter_shape, options=options)
-    if not options.fast:
-        return layers.conv2d(x, filters, stride)
-    is_small = options.winograd and x.shape[1] <= winograd.MAX_SIDE
-    x = winograd.conv3x3(x, filters) if is_small else layers.conv2d(x, filters)
-    return tf.nn.max_pool(x, stride, stride, "VALID") if stride > 1 else x
+def _conv(x: tf.Tensor, filter_shape: Sequence[int], stride: int) -> tf.Tensor:
+    return _network().convolution(x, create_variables("conv", filter_shape), stride)
 
 
-def _bn_relu(x: tf.Tensor, options: Options) -> tf.Tensor:
-    x = batch_normalization_layer(x, x.shape[-1], options=options)
-    return layers.elu(x) if options.fast else tf.nn.relu(x)
+def _bn_relu(x: tf.Tensor) -> tf.Tensor:
+    return _network().activation(batch_normalization_layer(x, x.shape[-1]))
 
 
 def conv_bn_relu_layer(
-    input_layer: tf.Tensor, filter_shape: Sequence[int], stride: int, *, options: Options = ORIGINAL
+    input_layer: tf.Tensor, filter_shape: Sequence[int], stride: int
 ) -> tf.Tensor:
     """relu(bn(conv(x))). `filter_shape` is [height, width, channels in, channels out]."""
-    return _bn_relu(_conv(input_layer, filter_shape, stride, options), options)
+    return _bn_relu(_conv(input_layer, filter_shape, stride))
 
 
 def bn_relu_conv_layer(
-    input_layer: tf.Tensor, filter_shape: Sequence[int], stride: int, *, options: Options = ORIGINAL
+    input_layer: tf.Tensor, filter_shape: Sequence[int], stride: int
 ) -> tf.Tensor:
     """conv(relu(bn(x))), the pre-activation order."""
-    return _conv(_bn_relu(input_layer, options), filter_shape, stride, options)
+    return _conv(_bn_relu(input_layer), filter_shape, stride)
 
 
 def residual_block(
-    input_layer: tf.Tensor,
-    output_channel: int,
-    first_block: bool = False,
-    *,
-    options: Options = ORIGINAL,
+    input_layer: tf.Tensor, output_channel: int, first_block: bool = False
 ) -> tf.Tensor:
     """Two 3x3 layers and a shortcut. Doubling the channels halves the image."""
     input_channel = input_layer.shape[-1]
@@ -123,13 +98,12 @@ def residual_block(
     with tf.variable_scope("conv1_in_block"):
         shape = [3, 3, input_channel, output_channel]
         if first_block:  # conv0 has just applied batch norm and ReLU.
-            residual = _conv(input_layer, shape, stride, options)
+            residual = _conv(input_layer, shape, stride)
         else:
-            residual = bn_relu_conv_layer(input_layer, shape, stride, options=options)
+            residual = bn_relu_conv_layer(input_layer, shape, stride)
 
     with tf.variable_scope("conv2_in_block"):
-        shape = [3, 3, output_channel, output_channel]
-        residual = bn_relu_conv_layer(residual, shape, 1, options=options)
+        residual = bn_relu_conv_layer(residual, [3, 3, output_channel, output_channel], 1)
 
     shortcut = input_layer
     if stride == 2:
@@ -139,42 +113,92 @@ def residual_block(
     return residual + shortcut
 
 
+@dataclasses.dataclass(frozen=True)
+class ResNet(Network):
+    num_residual_blocks: int = Settings.num_residual_blocks
+    width: int = Settings.width
+
+    def normalize(self, pixels: tf.Tensor) -> tf.Tensor:
+        return cifar10_input.whitening_image(pixels)
+
+    def body(self, images: tf.Tensor, mode: Mode) -> EndPoints:
+        end_points = {}
+        with tf.variable_scope("conv0"):
+            net = end_points["conv0"] = self.stem(images, mode)
+            activation_summary(net)
+
+        for stage in (1, 2, 3):
+            channels = self.width * 2 ** (stage - 1)
+            for index in range(self.num_residual_blocks):
+                name = f"conv{stage}_{index}"
+                with tf.variable_scope(name):
+                    net = end_points[name] = self.block(net, channels, name == "conv1_0")
+                    activation_summary(net)
+
+        with tf.variable_scope("fc"):
+            end_points["fc"] = tf.reduce_mean(tf.cast(_bn_relu(net), tf.float32), [1, 2])
+        return end_points
+
+    def head(self, features: tf.Tensor, mode: Mode) -> tf.Tensor:
+        with tf.variable_scope("fc"):
+            return output_layer(features, self.num_classes)
+
+    # The parts that a subclass is likely to replace.
+
+    def stem(self, images: tf.Tensor, mode: Mode) -> tf.Tensor:
+        shape = [3, 3, images.shape[-1], self.width]
+        return conv_bn_relu_layer(tf.cast(images, mode.dtype), shape, 1)
+
+    def block(self, net: tf.Tensor, channels: int, first_block: bool) -> tf.Tensor:
+        return residual_block(net, channels, first_block)
+
+    def convolution(self, x: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Tensor:
+        return layers.conv2d(x, filters, stride)
+
+    def activation(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.nn.relu(x)
+
+    @property
+    def fixed_gamma(self) -> float | None:
+        return None  # Batch norm learns it.
+
+    @property
+    def title(self) -> str:
+        width = f" of width {self.width}" if self.width != 16 else ""
+        return f"{type(self).__name__}-{6 * self.num_residual_blocks + 2}{width}"
+
+    def check(self, settings: Settings) -> None:
+        size, data = self.image_size, settings.dataset
+        if data != "folder" and size != 32:
+            raise UserError(f"--image_size={size} is for photos. The ResNet sees {data} at 32.")
+        if size % 4 or self.width % 2:
+            raise UserError("The ResNet's --image_size must be a multiple of 4, and --width even.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What `inference` can do besides the original's network. None leaves the mode as it is."""
+
+    statistics: layers.Statistics | None = None
+    weight_decay: float | None = None
+    num_classes: int = 10
+    width: int = 16
+
+
 def inference(
-    input_tensor_batch: tf.Tensor, n: int, reuse: bool, *, options: Options = ORIGINAL
+    input_tensor_batch: tf.Tensor, n: int, reuse: bool, *, options: Options = Options()
 ) -> tf.Tensor:
-    """The logits of the ResNet with 6n+2 layers. `reuse` shares an earlier call's weights."""
-    net = input_tensor_batch
-    with tf.variable_scope("conv0", reuse=reuse):
-        if options.fast:
-            filters = tf.get_variable("whitening", [2, 2, 3, 24], trainable=False)
-            net = tf.nn.relu(layers.conv2d(net, filters, padding="VALID"))
-        net = tf.cast(net, options.dtype)
-        shape = [3, 3, net.shape[-1], options.width]
-        net = conv_bn_relu_layer(net, shape, 2 if options.fast else 1, options=options)
-        activation_summary(net)
-
-    for stage in (1, 2, 3):
-        channels = options.width * 2 ** (stage - 1)
-        for block in range(n):
-            with tf.variable_scope(f"conv{stage}_{block}", reuse=reuse):
-                net = residual_block(net, channels, stage == 1 and block == 0, options=options)
-                activation_summary(net)
-
-    with tf.variable_scope("fc", reuse=reuse):
-        net = tf.cast(_bn_relu(net, options), tf.float32)
-        features = tf.reduce_mean(net, [1, 2])
-        features = layers.mark_features(features / FAST_GAMMA if options.fast else features)
-        return output_layer(features, options.num_classes, options=options)
-
-
-def whitening_filters(images: np.ndarray) -> np.ndarray:
-    """The fast network's fixed first layer, which decorrelates the 2x2 patches of `images`."""
-    windows = np.lib.stride_tricks.sliding_window_view(images, (1, 2, 2, 3))
-    patches = windows.reshape(-1, 12).astype(np.float64)
-    variances, directions = np.linalg.eigh(patches.T @ patches / len(patches))
-    filters = (directions / np.sqrt(variances + 1.25e-4)).reshape(2, 2, 3, 12)
-    # With both signs, the ReLU that follows loses nothing.
-    return np.concatenate([filters, -filters], axis=3).astype(np.float32)
+    """The logits of `ResNet` with 6n+2 layers. `reuse` shares an earlier call's weights."""
+    mode = current_mode()
+    if statistics := options.statistics:
+        mode = dataclasses.replace(
+            mode, statistics=statistics, training=statistics.mode != "moving"
+        )
+    if options.weight_decay is not None:
+        mode = dataclasses.replace(mode, weight_decay=options.weight_decay)
+    network = ResNet(n, options.width, num_classes=options.num_classes)
+    with tf.variable_scope(tf.get_variable_scope(), reuse=reuse, auxiliary_name_scope=False):
+        return network.build(input_tensor_batch, mode).logits
 
 
 def test_graph(train_dir: str = "logs") -> None:

@@ -21,60 +21,48 @@ Steps = Iterator[Any]
 INCEPTION_BATCH = 16
 INCEPTION = {"model": "inception_v3", "image_size": 299, "train_batch_size": INCEPTION_BATCH}
 # Without the small early images, so that every step does the same work.
-FAST = {"recipe": "fast", "precision": "float32"}
+FAST = {"recipe": "fast", "precision": "float32", "small_images": ""}
 
 
 @contextlib.contextmanager
-def _trainer(flags: dict[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
-    from cifar10_app.feed import Feed
-    from cifar10_app.journal import Journal
-    from cifar10_app.plan import agree_on_plan
+def _trainer(flags: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     from cifar10_train import Train
-    from hyper_parameters import FLAGS, RECIPES, resolve
-    from trainkit.distribute import Cluster
-    from trainkit.run import Run
 
-    RECIPES["fast"]["small_images"] = ()
-    for name, value in {"data_dir": sys.argv[2], "checkpoint_secs": 1e6, **flags}.items():
-        setattr(FLAGS, name, value)
-    quiet = mock.patch("trainkit.reporter.note")  # Its estimates would count the others' turns.
-    with quiet, Cluster(resolve()) as cluster, Run("benchmark") as run:
-        trainer, plan = Train(), agree_on_plan(cluster, run if cluster.is_chief else None)
-        trainer.build_train_validation_graph(plan, cluster)
-        feed = Feed(plan, cluster, trainer.vali_images, trainer.vali_outputs)
-        with Journal(plan, cluster, run if cluster.is_chief else None) as journal:
-            yield trainer, feed, journal
+    trainer = Train()
+    quiet = mock.patch("trainkit.runs.progress.note")  # Its estimates would count others' turns.
+    with quiet, trainer.prepared({"data_dir": sys.argv[2], **flags}) as run:
+        yield trainer, run
 
 
 def our_training(flags: dict[str, Any], with_input: bool = True) -> Steps:
     from trainkit.data.batches import prefetched
 
-    with _trainer(flags) as (trainer, feed, journal):
-        batch_at = feed.batches.at
-        batches = prefetched(batch_at, itertools.count())
-        for step, batch in enumerate(batches if with_input else itertools.repeat(batch_at(0))):
-            journal.add_step(step, *trainer.step(step, batch))
-            yield journal.save_if_due(step)
+    with _trainer(flags) as (trainer, run):
+        batches = prefetched(trainer.batch, itertools.count())
+        for step, batch in enumerate(batches if with_input else itertools.repeat(trainer.batch(0))):
+            run.add_step(step, *trainer.step(step, batch))
+            yield trainer.cluster.gather_numbers(0)  # As the loop asks the workers for a signal.
 
 
 def our_report() -> Steps:
     """What every report_freq-th step adds: a validation batch, the summaries and the curves."""
     from trainkit import plots
 
-    with _trainer({}) as (trainer, feed, _):
+    with _trainer({}) as (trainer, _):
         for step in itertools.count():
-            feed.validate(step, full=False)
-            trainer.summarize(step, feed.batches.at(step))
+            trainer.validate(step, full=False)
+            trainer.summarize(step, trainer.batch(step))
             yield plots.curves([(391 * row, 0.1, 0.2) for row in range(200)], "")
 
 
 def our_evaluation(model: str, variant: str, size: int, batch_size: int) -> Steps:
-    from cifar10_app import weights
-    from cifar10_app.classifier import Classifier
-    from cifar10_app.models import Architecture
+    from trainkit.model.classifier import Classifier
+    from trainkit.nn import weights
+    from trainkit.runs.checkpoint import Checkpoint, Description
 
-    net = Architecture(model, variant, tuple("0123456789"), size, size, 1)
-    classifier = Classifier(net, weights.fresh(net, 0, list(weights.shapes(net, training=False))))
+    description = Description(model, variant, {"image_size": size}, (), size, 1, {})
+    arrays = weights.fresh(weights.declare(description.network()), 0)
+    classifier = Classifier(Checkpoint("", description, arrays))
     images = np.random.randint(256, size=(batch_size, size, size, 3), dtype=np.uint8)
     while True:
         yield classifier.logits(images)
@@ -84,7 +72,7 @@ def _operations_of_step(flags: dict[str, Any]) -> int:
     """The floating-point operations in the convolutions and matrix products that a step runs."""
     from trainkit.runtime import tf
 
-    with _trainer(flags) as (trainer, _, _):
+    with _trainer(flags) as (trainer, _):
         graph, total = trainer.cluster.graph, 0
         needed = tf.graph_util.extract_sub_graph(
             graph.as_graph_def(), [trainer.train_ops[32][0].op.name]
@@ -123,7 +111,7 @@ def original_resnet() -> Steps:
     import resnet
     from trainkit.runtime import tf
 
-    def unfused(input_layer: Any, dimension: int, **unused: Any) -> Any:
+    def unfused(input_layer: Any, dimension: int) -> Any:
         beta = tf.get_variable("beta", [dimension], initializer=tf.zeros_initializer())
         gamma = tf.get_variable("gamma", [dimension], initializer=tf.ones_initializer())
         mean, variance = tf.nn.moments(input_layer, [0, 1, 2])

@@ -1,20 +1,23 @@
-"""Makes a run's weights the package's pretrained:cifar10, without its momentum, history or paths.
+"""Makes a run's weights the package's pretrained:cifar10, without its momentum and history.
 
 python -m benchmarks.ship_weights logs_time_to_accuracy/logs_long_0
 """
 
+import dataclasses
 import sys
 
-from cifar10_app import restore
-from trainkit import checkpoints
+from trainkit.model import loading
+from trainkit.model.classifier import Classifier
+from trainkit.nn import behaviour
+from trainkit.runs.checkpoint import Checkpoint
 
 
 def main() -> None:
-    run = restore.load(sys.argv[1])
-    settings = {k: v for k, v in run.description["settings"].items() if k != "data_dir"}
-    description = {"architecture": run.description["architecture"], "settings": settings}
-    restore.PRETRAINED_CIFAR10.parent.mkdir(exist_ok=True)
-    checkpoints.write(restore.PRETRAINED_CIFAR10, run.checked_weights(), description)
+    run = loading.load(sys.argv[1])
+    with Classifier(run) as classifier:
+        answers = behaviour.observe(classifier.logits, run.description.input_size)
+    description = dataclasses.replace(run.description, behaviour=answers, kept=[], run_id="")
+    Checkpoint("", description, run.weights).write(loading.PRETRAINED_CIFAR10)
 
 
 if __name__ == "__main__":

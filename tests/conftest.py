@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from absl.testing import flagsaver
-from helpers import TINY, Result, working_in
+from helpers import TINY, Result, arguments, working_in
 from PIL import Image
 
 import cifar10_train
@@ -48,8 +48,7 @@ def command(capsys):
 
     def run(*words, status=0, **flags):
         capsys.readouterr()
-        arguments = [*map(str, words), *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
-        actual = cifar10_train.main(arguments)
+        actual = cifar10_train.main(arguments(*words, **flags))
         result = Result(*capsys.readouterr())
         assert actual == status, result.err
         return result
@@ -63,6 +62,17 @@ def train(command):
     return lambda *words, **flags: command(*words, **TINY | flags)
 
 
+@pytest.fixture
+def edit_default(monkeypatch):
+    """Does in this process what an edit of hyper_parameters.py does."""
+
+    def edit(name, value):
+        monkeypatch.setitem(FLAGS.declared, name, FLAGS.declared[name]._replace(default=value))
+        FLAGS.set_default(name, value)
+
+    return edit
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """The folder of a run that has learnt something. Tests must not change it."""
@@ -70,7 +80,7 @@ def trained(tmp_path_factory):
     flags = TINY | {"train_steps": 300, "train_batch_size": 32, "report_freq": 100, "width": 16}
     flags |= {"decay_step0": 240}
     with working_in(folder):
-        assert cifar10_train.main([f"--{name}={value}" for name, value in flags.items()]) == 0
+        assert cifar10_train.main(arguments(**flags)) == 0
     return folder / "logs_a"
 
 

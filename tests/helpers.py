@@ -2,20 +2,23 @@ import contextlib
 import csv
 import hashlib
 import io
+import itertools
 import json
 import os
 import pickle
-import subprocess
-import sys
+import re
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from forking import Process
 
 from trainkit.runtime import tf
 
 ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT / "tests/data/reference"
 TINY = {
     "version": "a",
     "dataset": "shapes",
@@ -27,8 +30,9 @@ TINY = {
     "report_freq": 4,
 }
 # TINY, for a model or a dataset that these flags do not suit.
-INCEPTION = {"model": "inception_v3", "depth_multiplier": 0.1, "num_residual_blocks": None}
-INCEPTION |= {"width": None}
+NO_RESNET = {"num_residual_blocks": None, "width": None}
+TOY = {"model": "toy:Toy", **NO_RESNET}
+INCEPTION = {"model": "inception_v3", "depth_multiplier": 0.1, **NO_RESNET}
 FAST = {"recipe": "fast", "width": 8, "precision": "float32"}
 
 
@@ -99,28 +103,52 @@ def assert_same_run(first, second):
     assert events_of(f"logs_{first}") == events_of(f"logs_{second}")
 
 
-def start(*words, prefix=(), env=None, **flags):
+def arguments(*words, **flags):
+    return [*map(str, words), *(f"--{k}={v}" for k, v in flags.items() if v is not None)]
+
+
+def keywords(flags):
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def start(*words, how=None, **flags):
     """Starts the real command in a process of its own."""
-    arguments = [
-        *words,
-        *(f"--{name}={value}" for name, value in flags.items() if value is not None),
-    ]
-    return subprocess.Popen(
-        [*prefix, sys.executable, ROOT / "cifar10_train.py", *arguments],
-        env=os.environ | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
+    return Process(ROOT / "cifar10_train.py", arguments(*words, **flags), ROOT, **how or {})
 
 
-def run_python(code, path=ROOT):
-    environment = os.environ | {"PYTHONPATH": str(path)}
-    done = subprocess.run(
-        [sys.executable, "-c", code, "--not_ours"], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return Result(done.stdout, done.stderr)
+def finished(process, status=0):
+    assert process.wait() == status and "Traceback" not in process.outputs[1], process.outputs[1]
+    return Result(*process.outputs)
+
+
+def run_python(code, *words, root=ROOT, status=0):
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "script.py")
+        script.write_text(code)
+        return finished(Process(script, list(words or ["--not_ours"]), root), status)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def description_of(location):
+    return json.loads(tf.train.load_checkpoint(str(location)).get_tensor("description"))
+
+
+def settings_of(version):
+    return json.loads(Path(f"logs_{version}/settings.json").read_text())
+
+
+def in_file_order(rows_at):
+    """A generate_augment_train_batch that takes the given images of each step, as they are."""
+    steps = itertools.count()
+
+    def generate(self, data, labels, count):
+        rows = rows_at(next(steps), count)
+        return self.dataset.train.plain(rows), labels[rows]
+
+    return generate
 
 
 def newest_step(folder):
@@ -130,7 +158,7 @@ def newest_step(folder):
 def wait_for_checkpoint(process, folder, step):
     deadline = time.monotonic() + 150
     while newest_step(folder) < step:
-        assert process.poll() is None, process.stderr.read()
+        assert process.status is None, process.outputs
         assert time.monotonic() < deadline
         time.sleep(0.01)
 

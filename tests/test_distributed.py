@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -10,75 +9,74 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from forking import Process
 from helpers import (
     FAST,
     INCEPTION,
     ROOT,
     TINY,
+    TOY,
+    arguments,
     arrays_of,
     assert_same_run,
+    code_blocks,
     events_of,
+    finished,
+    in_file_order,
     newest_step,
-    start,
     wait_for_checkpoint,
 )
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from cifar10_train import Train
-from trainkit.data.batches import Batch, Batches
 from trainkit.runtime import tf
 
 # Runs a worker, and then saves its own copy of the variables.
-DUMPING = f"""
-import sys; sys.path.insert(0, {str(ROOT)!r})
-import numpy, cifar10_train as c
+DUMPING = """
+import sys, numpy, cifar10_train as c
 loop = c.Train._loop
 def dumping(self, *arguments):
-    loop(self, *arguments)
-    numpy.savez("variables.npz", **c.variables.read_all(self.cluster.session))
+    last = loop(self, *arguments)
+    numpy.savez("variables.npz", **last.weights, **last.state)
+    return last
 c.Train._loop = dumping
-sys.exit(c.main(sys.argv[3:]))
+sys.exit(c.main())
 """
 
 
 @pytest.fixture
-def in_namespace():
-    """The words that put a command into this test's namespace."""
+def namespace():
+    """The number of a process that holds this test's namespace."""
     script = "ip link set lo up && echo ready && exec cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     holder = subprocess.Popen(f"exec unshare -n sh -c '{script}'", shell=True, text=True, **pipes)
     if (reply := holder.stdout.readline().strip()) != "ready":
         (pytest.fail if os.environ.get("REQUIRE_NAMESPACES") else pytest.skip)(reply)
-    yield ["nsenter", "-n", "-t", str(holder.pid)]
+    yield holder.pid
     holder.kill()
     holder.wait()
 
 
 @pytest.fixture
-def worker(in_namespace):
+def worker(namespace):
     processes = []
 
-    def launch(index, dump=False, **flags):
+    def launch(index, script=ROOT / "cifar10_train.py", **flags):
         cluster = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-        folder = Path("other" if index else ".").absolute()  # Workers share no disk.
+        folder = Path("other" if index else ".")  # Workers share no disk.
         folder.mkdir(exist_ok=True)
-        prefix = [*in_namespace, "env", "-C", folder]
-        prefix += [sys.executable, "-c", DUMPING] if dump else []
-        processes.append(start(prefix=prefix, env={"TF_CONFIG": config}, **TINY | flags))
+        words = arguments(**TINY | TOY | flags)
+        processes.append(Process(script, words, ROOT, folder, {"TF_CONFIG": config}, namespace))
         return processes[-1]
 
     yield launch
     for process in processes:
-        process.kill()
-        process.wait()
+        process.wait(0)
 
 
 def finish(*processes, status=0):
-    messages = [process.communicate(timeout=100)[1] for process in processes]
-    for process, message in zip(processes, messages, strict=True):
-        assert process.returncode == status and "Traceback" not in message, message
-    return messages
+    return [finished(process, status).err for process in processes]
 
 
 def assert_close(first, second):
@@ -89,13 +87,12 @@ def assert_close(first, second):
 
 
 def test_two_replicas_on_equal_halves_match_one_on_a_half(train, monkeypatch):
-    def the_same_four(self, step):
-        rows = np.resize(np.arange(4) + 4 * step, self.batch_size)
-        return Batch(self.images.plain(rows), self.images.labels[rows])
-
-    monkeypatch.setattr(Batches, "at", the_same_four)
-    train(version="one", train_batch_size=4, weight_decay=0.1)
-    train(version="two", train_batch_size=8, weight_decay=0.1, num_replicas=2)
+    for version, replicas in (("one", 1), ("two", 2)):
+        the_same_four = in_file_order(lambda step, count: np.resize(np.arange(4) + 4 * step, count))
+        monkeypatch.setattr(Train, "generate_augment_train_batch", the_same_four)
+        train(
+            version=version, train_batch_size=4 * replicas, weight_decay=0.1, num_replicas=replicas
+        )
     assert_close("logs_one", "logs_two")
     assert events_of("logs_one").keys() == events_of("logs_two").keys()
 
@@ -119,10 +116,11 @@ def test_local_replicas_stay_equal_and_every_op_has_a_gpu_kernel(train, monkeypa
     loop, trainers, copies = Train._loop, [], []
 
     def recording(self, *arguments):
-        loop(self, *arguments)
+        last = loop(self, *arguments)
         trainers.append(self)
         everything = self.cluster.graph.get_collection("variables")
         copies.extend(self.cluster.session.run([variable.values for variable in everything]))
+        return last
 
     monkeypatch.setattr(Train, "_loop", recording)
     train(**flags, num_replicas=2, train_steps=2, validation_size=10)
@@ -131,7 +129,7 @@ def test_local_replicas_stay_equal_and_every_op_has_a_gpu_kernel(train, monkeypa
         pytest.skip("the replicas are equal, but this build lists no GPU kernels")
     [trainer] = trainers
     steps = tf.nest.flatten(trainer.train_ops)
-    assert ops_without_a_gpu_kernel([*steps, trainer.vali_outputs.logits]) == set()
+    assert ops_without_a_gpu_kernel([*steps, trainer.variables.outputs.logits]) == set()
     if flags is not INCEPTION:  # Summaries are not part of a step, and do run on the CPU.
         assert "HistogramSummary" in ops_without_a_gpu_kernel([trainer.summary_op])
 
@@ -152,22 +150,22 @@ def test_bad_topologies_are_refused(train, monkeypatch):
 
 
 def test_two_workers_match_two_replicas_and_runs_move_between_them(worker, train):
-    train(version="local", num_replicas=2, train_steps=10)
-    train(num_replicas=2, train_steps=2)
-    finish(*(worker(index, dump=True, train_steps=10) for index in (0, 1)))
+    train(**TOY, version="local", num_replicas=2, train_steps=10)
+    train(**TOY, num_replicas=2, train_steps=2)
+    Path("dumping.py").write_text(DUMPING)
+    finish(*(worker(index, "dumping.py", train_steps=10) for index in (0, 1)))
     assert_close("logs_a", "logs_local")
     np.testing.assert_equal(dict(np.load("variables.npz")), dict(np.load("other/variables.npz")))
     assert os.listdir("other") == ["variables.npz"]
-    assert "not be bit-identical" in train(train_steps=12).err
+    assert "not be bit-identical" in train(**TOY, train_steps=12).err
 
 
-def test_the_documented_example_trains(in_namespace):
-    [script] = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)
+def test_the_documented_example_trains(namespace):
+    [script] = code_blocks("distributed.md", "sh")
     os.symlink(ROOT / "cifar10_train.py", "cifar10_train.py")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        [*in_namespace, "sh", "-c", script], env=environment, capture_output=True, text=True
-    )
+    words = ["nsenter", "-n", "-t", str(namespace), "sh", "-c", script]
+    done = subprocess.run(words, env=environment, capture_output=True, text=True)
     assert done.stderr.count("on 2 workers") == 2, done.stderr
     assert done.stdout.count("Final test error") == 1 and newest_step("logs_two") == 46
 
@@ -189,10 +187,10 @@ def test_killing_or_stopping_a_worker_loses_nothing(worker):
 
 
 def test_a_frozen_worker_times_out(worker):
-    both = [worker(index, train_steps=9999, worker_timeout_secs=15) for index in (0, 1)]
+    both = [worker(index, train_steps=9999, worker_timeout_secs=6) for index in (0, 1)]
     wait_for_checkpoint(both[0], "logs_a", 0)
     both[1].send_signal(signal.SIGSTOP)
-    assert "--worker_timeout_secs=15" in finish(both[0], status=1)[0]
+    assert "--worker_timeout_secs=6" in finish(both[0], status=1)[0]
 
 
 @pytest.mark.parametrize("present", [0, 1])

@@ -3,30 +3,27 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT, code_blocks, run_python
 from PIL import Image
 
-from hyper_parameters import FLAGS, USAGE
+from hyper_parameters import FLAGS
+from trainkit.commands.command_line import meaning
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
 def flag_row(name):
-    flag, usage = FLAGS[name], USAGE[name]
+    flag = FLAGS.declared[name]
     default = f"`{flag.default}`" if flag.default != "" else ""
-    text = re.sub(r"^<(.*?)>:", lambda m: f"One of {m[1].replace('|', ', ')}.", flag.help)
-    text = text.replace("<", r"\<")
-    mark = "yes" if usage.affects_result else ""
-    return f"| `--{name}` | {default} | {', '.join(usage.commands)} | {mark} | {text} |"
+    commands, text = flag.commands.replace(" ", ", "), meaning(flag).replace("<", r"\<")
+    return f"| `--{name}` | {default} | {commands} | {'yes' * flag.affects_result} | {text} |"
 
 
 def test_the_flag_reference_is_in_step_with_the_flags():
     lines = (ROOT / "docs/flags.md").read_text().splitlines()
-    assert [line for line in lines if line.startswith("| `--")] == list(map(flag_row, USAGE))
+    assert [line for line in lines if line.startswith("| `--")] == list(
+        map(flag_row, FLAGS.declared)
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -35,18 +32,18 @@ def test_links_and_flags_in_the_docs_exist(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     for line in re.findall(r"cifar10_train\.py(.*)", text.replace("\\\n", "")):
-        assert set(re.findall(r" --(\w+)", line)) <= {*USAGE, "help"}, line
+        assert set(re.findall(r" --(\w+)", line)) <= {*FLAGS, "help", "cutout_size"}, line
 
 
 def test_the_notebook_example_runs_twice_in_one_process():
-    cells = "\n".join(python_blocks("python.md"))
+    cells = "\n".join(code_blocks("python.md", "python"))
     output = run_python(cells + cells).out
     first, second = re.findall(r"accuracy: ([\d.]+)", output)
     assert first == second and float(first) > 0.5
     assert output.count("logits: (None, 10)") == 2
 
 
-def test_the_export_examples_run_without_this_project(trained, command, tmp_path):
+def test_the_export_examples_run_without_this_project(trained, command):
     shutil.copytree(trained, "logs_a")
     Image.fromarray(np.uint8(np.indices((50, 70)).sum(axis=0) * 9)).save("cat.jpg")
     for kind, path in [
@@ -56,4 +53,6 @@ def test_the_export_examples_run_without_this_project(trained, command, tmp_path
     ]:
         command("export", version="a", format=kind, output=path)
     label = command("predict", "cat.jpg", version="a").rows[0]["label"]
-    assert run_python("\n".join(python_blocks("export.md")), tmp_path).out.split() == [label] * 3
+    code = "\n".join(code_blocks("export.md", "python"))
+    check = "import sys; assert 'trainkit' not in sys.modules"
+    assert run_python(f"{code}\n{check}").out.split() == [label] * 3

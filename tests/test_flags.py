@@ -1,11 +1,14 @@
 import os
-import shutil
+import subprocess
+import sys
 
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT
 
-from hyper_parameters import FLAGS, USAGE, UserError, resolve
-from trainkit.schedule import Schedule
+from cifar10_train import Train
+from hyper_parameters import FLAGS, RECIPES, UserError
+from trainkit.settings import in_steps, resolve
+from trainkit.training import schedules
 
 
 def test_defaults_are_the_originals():
@@ -16,7 +19,7 @@ def test_defaults_are_the_originals():
         "decay_step1": 60000, "num_residual_blocks": 5, "weight_decay": 0.0002, "padding_size": 2,
         "is_use_ckpt": False, "ckpt_path": "", "test_ckpt_path": "",
     }  # fmt: skip
-    assert {name: getattr(resolve(), name) for name in expected} == expected
+    assert {name: getattr(resolve({}), name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -42,9 +45,16 @@ def test_defaults_are_the_originals():
         ("--depth_multiplier=0.5", "Inception's"),
         ("--model=inception_v3 --num_residual_blocks=3", "ResNet's"),
         ("--model=inception_v3 --image_size=64", "107 to 330"),
-        ("--model=inception_v3 --recipe=fast", "trains the ResNet"),
+        ("--model=inception_v3 --recipe=fast", "has the variants slim and torchvision"),
         ("--dataset=folder --image_size=30", "multiple of 4"),
-        ("--recipe=fast --decay_step0=5", "linearly"),
+        ("--recipe=fast --decay_step0=5", "no decay steps"),
+        ("--freeze_body", "Give --init_from"),
+        ("--width=7", "--width even"),
+        ("--small_images=24", "pairs of fractions"),
+        ("--model=vgg", "module:Class"),
+        ("--model=my_net.py:MyNet", "write my_net:MyNet"),
+        ("--model=absent:Net", "No module named 'absent'"),
+        ("--model=os:path", "no subclass of Network"),
         ("--unfreeze_from=Mixed_7b", "--recipe=finetune"),
         ("--init_from=pretrained:mnist", "pretrained:imagenet"),
         ("--dataset=shapes --validation_size=6000", "leaves none"),
@@ -56,53 +66,77 @@ def test_bad_command_lines_are_refused_by_name_and_leave_nothing(command, argume
     assert not result.out and not os.listdir()
 
 
-def test_help_lists_our_flags_only(command):
+def test_help_lists_our_flags_only_and_a_commands_help_only_its_own(command):
     text = command("--help").out
-    assert all(f"--{name}=" in text for name in USAGE)
+    assert all(f"--{name}=" in text for name in FLAGS)
     assert "predict [PATH...]" in text and "Examples" in text and "logtostderr" not in text
+    flags = {line.split("=")[0] for line in command("eval", "--help").out.split("\n  --")[1:]}
+    assert flags == {
+        *("version", "dataset", "data_dir", "model", "test_ckpt_path", "test_batch_size"),
+        *("json", "batch_statistics", "tta", "output"),
+    }
+
+
+@pytest.mark.parametrize("words", ["--help", "eval --help", "--train_step=5", "--init_lr=-1"])
+def test_help_and_mistakes_are_answered_without_the_slow_imports(words):
+    command = [sys.executable, "-X", "importtime", ROOT / "cifar10_train.py", *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == ("help" not in words) and "absl" in imported
+    assert not imported & {"tensorflow", "matplotlib", "huggingface_hub", "requests"}
 
 
 def test_flags_beat_the_recipe_even_when_they_equal_the_default():
-    FLAGS.recipe = "fast"
-    assert resolve().num_residual_blocks == resolve().overrides["num_residual_blocks"] == 1
-    FLAGS.num_residual_blocks = 5
-    assert resolve().num_residual_blocks == 5
-    assert "num_residual_blocks" not in resolve().overrides
+    recipes = resolve({"recipe": "fast"})
+    assert recipes.num_residual_blocks == 1 and "num_residual_blocks" in recipes.from_tables
+    given = resolve({"recipe": "fast", "num_residual_blocks": 5})
+    assert given.num_residual_blocks == 5 and "num_residual_blocks" not in given.from_tables
 
 
 def test_a_value_assigned_in_a_script_is_checked():
     FLAGS.train_steps = "many"
     with pytest.raises(UserError, match="--train_steps cannot be 'many'"):
-        resolve()
-
-
-def test_an_edited_default_takes_effect(tmp_path):
-    edited = shutil.copy(ROOT / "hyper_parameters.py", tmp_path)
-    text = (tmp_path / edited).read_text()
-    (tmp_path / edited).write_text(text.replace('"init_lr", 0.1,', '"init_lr", 1,'))
-    code = "import hyper_parameters as h; print(h.resolve().init_lr)"
-    assert run_python(code, tmp_path).out == "1.0\n"
+        Train().train()
 
 
 def test_the_rate_drops_after_each_decay_step():
-    FLAGS.lr_decay_factor = 0.5
-    schedule = Schedule(resolve(), 50000)
-    rates = [schedule.learning_rate(step) for step in (0, 40000, 40001, 60000, 60001)]
+    settings = resolve({"lr_decay_factor": 0.5})
+    rates = [schedules.learning_rate(settings, step) for step in (0, 40000, 40001, 60000, 60001)]
     assert rates == [0.1, 0.1, 0.05, 0.05, 0.025]
 
 
-def test_epochs_scale_the_schedule():
-    FLAGS.epochs, FLAGS.train_batch_size = 2, 100
-    schedule = Schedule(resolve(), 50000)
-    assert schedule.steps == 1000
-    rates = [schedule.learning_rate(step) for step in (500, 501, 750, 751)]
-    assert rates == pytest.approx([0.1, 0.01, 0.01, 0.001])
+PAPER = {"epochs": 164, "decay_step0": 32000, "decay_step1": 48000}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "expected"),
+    [
+        ({}, {"epochs": 2, "train_batch_size": 100}, (1000, 500, 750)),
+        ({}, {"epochs": 2, "train_batch_size": 100, "decay_step0": 7}, (1000, 7, 750)),
+        ({}, {"train_steps": 1000}, (1000, 40000, 60000)),
+        ({}, PAPER, (64063, 32000, 48000)),
+        ({"epochs": 128}, {}, (50000, 25000, 37500)),
+        ({"epochs": 128}, {"epochs": 64}, (25000, 12500, 18750)),
+        ({"epochs": 128}, {"decay_step0": 40000}, (50000, 40000, 37500)),
+        (PAPER, {}, (64063, 32000, 48000)),
+        (PAPER, {"epochs": 82}, (32032, 16000, 24000)),
+        (PAPER, {"epochs": 82, "train_batch_size": 64}, (64063, 32000, 48000)),
+        (PAPER, {"train_steps": 70000}, (70000, 32000, 48000)),
+        ({"train_steps": 50000}, {"epochs": 64}, (25000, 20000, 30000)),
+        ({"train_steps": 50000}, {"dataset": "folder"}, (50000, 40000, 60000)),
+    ],
+)
+def test_decay_steps_move_only_with_epochs_that_are_set_later(monkeypatch, recipe, flags, expected):
+    monkeypatch.setitem(RECIPES, "mine", recipe)
+    settings = resolve({"recipe": "mine", **flags})
+    settings = in_steps(settings, 50000, settings.train_batch_size)
+    assert (settings.train_steps, settings.decay_step0, settings.decay_step1) == expected
 
 
 def test_the_fast_schedule_falls_linearly_and_starts_on_small_images():
-    FLAGS.recipe, FLAGS.train_steps, FLAGS.init_lr = "fast", 100, 0.2
-    schedule = Schedule(resolve(), 50000)
-    assert [schedule.learning_rate(step) for step in (0, 75, 100)] == [0.2, 0.05, 0]
-    sizes = [schedule.image_size(step) for step in range(100)]
-    assert sizes == sorted(sizes) and sizes[0] < 32 == sizes[-1]
-    assert schedule.work_from(10) == pytest.approx(sum((size / 32) ** 2 for size in sizes[10:]))
+    settings = resolve({"recipe": "fast", "train_steps": 100, "init_lr": 0.2})
+    assert [schedules.learning_rate(settings, step) for step in (0, 75, 100)] == [0.2, 0.05, 0]
+    sizes = [schedules.image_size(settings, step) for step in range(100)]
+    assert sizes == [24] * 60 + [32] * 40
+    work = sum((size / 32) ** 2 for size in sizes[10:])
+    assert schedules.work_from(settings, 10) == pytest.approx(work)

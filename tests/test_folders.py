@@ -1,18 +1,17 @@
+import json
 import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import arrays_of, assert_same_run
-
-from trainkit import checkpoints
+from helpers import arrays_of, assert_same_run, description_of
 
 FOLDER = {"dataset": "folder", "data_dir": "photos"}
 
 
 def split_of(folder):
-    return checkpoints.read_description(checkpoints.find(folder))["photos"]
+    return json.loads(Path(folder, "private.json").read_text())["private"]["photos"]
 
 
 def test_a_folder_as_people_keep_it_trains_and_resumes_exactly(train, make_photos):
@@ -100,7 +99,7 @@ def test_finetuning_changes_only_the_unfrozen_layers(
     flags = FOLDER | {"recipe": "finetune", "init_from": trained, "unfreeze_from": unfreeze_from}
     result = command(**flags)
     source, tuned = arrays_of(trained), arrays_of("logs_test_110")
-    for name in checkpoints.read(checkpoints.find(trained)).weights:
+    for name in description_of(trained)["weights"]:
         assert np.array_equal(source[name], tuned[name]) != name.startswith(changing), name
     error = command("eval", "--json").json["top1_error"]
     assert error < 0.2 and f"{error:.2%}" in result.out

@@ -7,8 +7,9 @@ import png
 import pytest
 from PIL import Image
 
+from cifar10_input import random_photo_crop
 from hyper_parameters import UserError
-from trainkit.data.images import centre_crop, random_crop, read_image
+from trainkit.data.images import Crop, centre_crop, cropped, read_image
 
 
 def pixels(path):
@@ -69,13 +70,17 @@ def test_the_centre_crop_keeps_the_middle_square():
 
 
 def test_crops_work_at_any_shape():
+    np.random.seed(0)
     random = np.random.default_rng(0)
     for size in [(1, 1), (1, 3000), (3000, 2), *random.integers(1, 99, (20, 2))]:
         Image.new("L", tuple(map(int, size)), 77).save("a.png")
-        for chance in (np.zeros(4), np.full(4, 1 - 2**-53), random.random(4)):
-            np.testing.assert_equal(
-                random_crop(Path("a.png"), 8, chance, True), np.full((8, 8, 3), 77)
-            )
+        almost = 1 - 2**-53
+        for crop in (
+            Crop(0.35, 0.75, 0, 0),
+            Crop(almost, 4 / 3, almost, almost),
+            random_photo_crop(),
+        ):
+            np.testing.assert_equal(cropped(Path("a.png"), 8, crop), np.full((8, 8, 3), 77))
         assert centre_crop(Path("a.png"), 8, 0.875).shape == (8, 8, 3)
 
 

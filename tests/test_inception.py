@@ -5,12 +5,14 @@ import runpy
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from helpers import INCEPTION, arrays_of, events_of, save_plainly
+from helpers import INCEPTION, REFERENCE, arrays_of, events_of, save_plainly
 from PIL import Image
 
-from cifar10_app import restore
-from cifar10_app.classifier import Classifier
-from inception_v3 import Options, inception_v3, inception_v3_base
+from inception_v3 import inception_v3, inception_v3_base
+from trainkit.model import loading
+from trainkit.model.classifier import Classifier
+from trainkit.nn.layers import Statistics
+from trainkit.nn.network import Mode
 from trainkit.runtime import tf
 
 
@@ -21,8 +23,8 @@ def session():
 
 
 @pytest.fixture
-def seeded(reference):
-    return runpy.run_path(str(reference / "reference/inception/seeded_weights.py"))
+def seeded():
+    return runpy.run_path(str(REFERENCE / "seeded_weights.py"))
 
 
 def test_grids_and_size_are_the_papers(session):
@@ -45,10 +47,47 @@ def test_the_base_stops_at_its_end_point_and_checks_its_arguments(session):
             inception_v3_base(images, **arguments)
 
 
+def test_the_base_takes_is_training(session):
+    images = tf.constant(np.random.default_rng(0).normal(size=(4, 31, 31, 3)), tf.float32)
+
+    def first_image(count, is_training):
+        with tf.variable_scope("", reuse=tf.AUTO_REUSE):
+            options = {"scope": "InceptionV3", "is_training": is_training}
+            return inception_v3_base(images[:count], "Conv2d_2a_3x3", **options)[0][0]
+
+    moving = [first_image(count, False) for count in (1, 4)]
+    assert not tf.get_collection(tf.GraphKeys.UPDATE_OPS)
+    by_batch = [first_image(count, True) for count in (1, 4)]
+    assert len(tf.get_collection(tf.GraphKeys.UPDATE_OPS)) == 8
+    squares = sum(tf.nn.l2_loss(v) for v in tf.global_variables() if "weights" in v.name)
+    session.run(tf.global_variables_initializer())
+    assert np.allclose(*session.run(moving), atol=1e-5) and not np.allclose(*session.run(by_batch))
+    assert np.isclose(*session.run([tf.losses.get_regularization_loss(), 4e-5 * squares]))
+
+
+@pytest.mark.parametrize(("classes", "global_pool"), [(0, True), (None, False), (7, True)])
+def test_global_pool_and_features_without_classes(session, classes, global_pool):
+    side = inception_v3.default_image_size + 64 * global_pool
+    images = tf.zeros([1, side, side, 3])
+    net, points = inception_v3(
+        images, classes, False, global_pool=global_pool, create_aux_logits=not classes
+    )
+    features = points["global_pool" if global_pool else "AvgPool_1a"]
+    assert net.shape == ([1, 7] if classes else [1, 1, 1, 2048]) and (net is features) != bool(
+        classes
+    )
+    assert any("Logits" in v.name for v in tf.global_variables()) == bool(classes)
+    grid = np.random.default_rng(0).random(points["Mixed_7c"].shape)
+    assert grid.shape[1] == (10 if global_pool else 8)
+    pooled = session.run(features, {points["Mixed_7c"]: grid})
+    np.testing.assert_allclose(pooled, grid.mean(axis=(1, 2), keepdims=True), atol=1e-5)
+
+
 def test_initial_values_weight_decay_and_dropout(session):
     seed = tf.placeholder(tf.int64, [2])
     images = tf.constant(np.random.default_rng(0).normal(size=(8, 139, 139, 3)), tf.float32)
-    _, points = inception_v3(images, 100, depth_multiplier=0.25, options=Options(dropout_seed=seed))
+    with Mode(True, Statistics("update"), 4e-5, seed=seed).applied():
+        _, points = inception_v3(images, 100, depth_multiplier=0.25)
     session.run(tf.global_variables_initializer())
     values = session.run({v.op.name.removeprefix("InceptionV3/"): v for v in tf.global_variables()})
     for name, deviation in [
@@ -76,7 +115,7 @@ def test_training_adds_the_auxiliary_loss_and_init_from_replaces_that_head(train
     message = command(
         version="b", init_from="logs_a", dataset="shapes", image_size=200, **flags
     ).err
-    assert "AuxLogits/* starts afresh: the image size differs" in message
+    assert "The auxiliary head starts afresh: the image size differs" in message
     assert message.count("afresh") == 1 and "x0.1 at 200 px" in message
 
 
@@ -93,15 +132,15 @@ def test_offline_the_message_says_where_the_weights_go(command, monkeypatch, tmp
     )
 
 
-def test_layout_equals_slims(reference, session):
-    layout = json.loads((reference / "reference/inception/slim_layout.json").read_text())
+def test_layout_equals_slims(session):
+    layout = json.loads((REFERENCE / "slim_layout.json").read_text())
     _, points = inception_v3(tf.zeros([1, 299, 299, 3]), 1001)
     assert {v.op.name: v.shape.as_list() for v in tf.global_variables()} == layout["variables"]
     assert {k: v.shape.as_list()[1:] for k, v in points.items()} == layout["end_points"]
 
 
 @pytest.mark.parametrize(("prefix", "multiplier"), [("full/", 1), ("half/", 0.5)])
-def test_end_points_equal_slims(reference, seeded, session, prefix, multiplier):
+def test_end_points_equal_slims(seeded, session, prefix, multiplier):
     images = tf.placeholder(tf.float32, [None, 299, 299, 3])
     _, points = inception_v3(images, 1001, is_training=False, depth_multiplier=multiplier)
     make, variables = seeded["seeded_weight"], tf.global_variables()
@@ -113,14 +152,14 @@ def test_end_points_equal_slims(reference, seeded, session, prefix, multiplier):
         if value.ndim == 4:
             parts = {"/mean": value.mean(axis=(1, 2)), "/corner": value[:, 0, -1]}
         ours |= {prefix + name + part: array for part, array in parts.items()}
-    expected = np.load(reference / "reference/inception/slim_end_points.npz")
+    expected = np.load(REFERENCE / "slim_end_points.npz")
     assert ours.keys() == {name for name in expected if name.startswith(prefix)}
     for name, value in ours.items():
         assert abs(value - expected[name]).max() <= 1e-3 * abs(expected[name]).max(), name
 
 
 def test_a_slim_checkpoint_is_recognised(reference, seeded, command, make_photos):
-    layout = json.loads((reference / "reference/inception/slim_layout.json").read_text())
+    layout = json.loads((REFERENCE / "slim_layout.json").read_text())
     arrays = {
         name: seeded["seeded_weight"](name, shape) for name, shape in layout["variables"].items()
     }
@@ -128,17 +167,17 @@ def test_a_slim_checkpoint_is_recognised(reference, seeded, command, make_photos
     arrays["InceptionV3/Logits/Conv2d_1c_1x1/biases/ExponentialMovingAverage"] = np.zeros(1001)
     save_plainly(arrays, "slim/inception_v3.ckpt", tf.train.SaverDef.V1)
 
-    restored = restore.load("slim/inception_v3.ckpt")
-    with Classifier(restored.architecture, restored.checked_weights()) as classifier:
+    restored = loading.load("slim/inception_v3.ckpt")
+    with Classifier(restored) as classifier:
         logits = classifier.logits(seeded["seeded_images"](), is_prepared=True)
         black_and_white = np.uint8([0, 255])[:, None, None, None].repeat(299, 1).repeat(299, 2)
         prepared = classifier.session.run(
             classifier.prepared, {classifier.images: black_and_white.repeat(3, 3)}
         )
     np.testing.assert_allclose(prepared.mean(axis=(1, 2, 3)), [-1, 1], atol=1e-3)
-    expected = np.load(reference / "reference/inception/slim_end_points.npz")["full/Logits"]
+    expected = np.load(REFERENCE / "slim_end_points.npz")["full/Logits"]
     assert abs(logits - expected).max() <= 1e-3 * abs(expected).max()
-    assert restored.architecture.class_names[:2] == ("background", "tench")
+    assert restored.description.class_names[:2] == ("background", "tench")
 
     Image.new("RGB", (9, 9)).save("a.png")
     assert len(command("predict", "a.png", test_ckpt_path="slim", top_k=2000).rows) == 1001
@@ -150,13 +189,13 @@ def test_a_slim_checkpoint_is_recognised(reference, seeded, command, make_photos
 
 
 def test_imagenet_weights_give_timms_answers(reference, seeded, command):
-    restored = restore.load("pretrained:imagenet")
-    with Classifier(restored.architecture, restored.checked_weights()) as classifier:
+    restored = loading.load("pretrained:imagenet")
+    with Classifier(restored) as classifier:
         logits = classifier.logits(seeded["seeded_images"](), is_prepared=True)
     expected = np.load(reference / "reference/inception/timm_logits.npz")["logits"]
     np.testing.assert_allclose(logits, expected, atol=2e-3)
 
-    names = restored.architecture.class_names
+    names = restored.description.class_names
     assert len(set(names)) == 1000 and names[134] == "crane (134)"
     rows = command(
         "predict", reference / "imagenet_sample", test_ckpt_path="pretrained:imagenet"

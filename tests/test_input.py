@@ -14,12 +14,19 @@ import pytest
 from helpers import write_cifar_pickles
 
 import cifar10_input
+from cifar10_train import Train
 from hyper_parameters import FLAGS, UserError
-from trainkit.data import cifar
-from trainkit.data.batches import Batches
+from trainkit.data import batches, cifar
+from trainkit.data.dataset import InMemory
 from trainkit.runtime import tf
 
 FOLDER = "data/cifar-10-batches-py"
+
+
+def batch_at(step, images, batch_size, padding=0, seed=0, alternate_flips=False):
+    FLAGS.padding_size, data = padding, cifar10_input.TrainData(images, padding)
+    with batches.Step(seed, step, alternate_flips).drawing():
+        return batches.Batch(*Train().generate_augment_train_batch(data, images.labels, batch_size))
 
 
 def pack(folder, archive):
@@ -66,27 +73,37 @@ def test_horizontal_flip_mirrors_half_of_the_time():
 
 @pytest.mark.parametrize(("size", "batch_size"), [(10, 4), (3, 8), (7, 1), (12, 12)])
 def test_each_epoch_is_a_fresh_permutation(size, batch_size):
-    images = cifar10_input.ImagesInMemory(np.zeros((size, 32, 32, 3), np.uint8), np.arange(size))
-    batches = Batches(images, batch_size, seed=3)
-    epochs = np.concatenate([batches.at(step).labels for step in range(4 * size)]).reshape(-1, size)
+    images = InMemory(np.zeros((size, 32, 32, 3), np.uint8), np.arange(size))
+    labels = [batch_at(step, images, batch_size, seed=3).labels for step in range(4 * size)]
+    epochs = np.concatenate(labels).reshape(-1, size)
     assert (np.sort(epochs) == np.arange(size)).all()
     assert len({tuple(epoch) for epoch in epochs}) > 1
 
 
 def test_training_batches_are_zero_padded_crops():
-    images = cifar10_input.ImagesInMemory(np.ones((1, 32, 32, 3), np.uint8), np.zeros(1), 2)
-    crops = Batches(images, 600, seed=0).at(0).inputs
-    assert crops.dtype == np.uint8 and len({crop.tobytes() for crop in crops}) == 25
+    crops = batch_at(0, InMemory(np.ones((1, 32, 32, 3), np.uint8), np.zeros(1)), 600, 2).inputs
+    assert len({crop.tobytes() for crop in crops}) == 25
     assert set(crops[..., 0].sum((1, 2))) == {h * w for h in (30, 31, 32) for w in (30, 31, 32)}
 
 
 def test_alternating_flips_mirror_each_image_in_every_other_epoch():
     pixels = np.random.default_rng(0).integers(0, 256, (9, 32, 32, 3), dtype=np.uint8)
-    batches = Batches(
-        cifar10_input.ImagesInMemory(pixels, np.arange(9)), 9, 0, alternate_flips=True
-    )
-    first, second = (b.inputs[np.argsort(b.labels)] for b in map(batches.at, (4, 5)))
+    both = [
+        batch_at(step, InMemory(pixels, np.arange(9)), 9, alternate_flips=True) for step in (4, 5)
+    ]
+    first, second = (batch.inputs[np.argsort(batch.labels)] for batch in both)
     np.testing.assert_equal(first, second[:, :, ::-1])
+
+
+@pytest.mark.parametrize(
+    "key", [3, np.s_[1:3], np.s_[1:3, ...], np.s_[2, ..., 0], [4, 0], np.s_[:, 2:]]
+)
+def test_train_data_is_indexed_like_the_padded_array(key):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), dtype=np.uint8)
+    data = cifar10_input.TrainData(InMemory(pixels, np.arange(5)), 2)
+    padded = np.pad(pixels, [(0, 0), (2, 2), (2, 2), (0, 0)]).astype(np.float32)
+    np.testing.assert_array_equal(data[key], padded[key], strict=True)
+    assert data.shape == padded.shape
 
 
 @pytest.mark.parametrize("data_dir", ["data", FOLDER, "packed", "packed/cifar-10-python.tar.gz"])

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import (
-    ROOT,
     arrays_of,
     as_the_original_saves,
     contents_of,
@@ -14,8 +13,8 @@ from helpers import (
 )
 from PIL import Image
 
-from trainkit import checkpoints
 from trainkit.data import cifar
+from trainkit.runs import tensor_files
 from trainkit.runtime import tf
 
 
@@ -23,7 +22,7 @@ from trainkit.runtime import tf
     "name", ["", "checkpoint", "model.ckpt-299", "model.ckpt-299.data-00000-of-00001"]
 )
 def test_any_name_of_a_checkpoint_finds_it(trained, name):
-    assert checkpoints.find(trained / name) == trained / "model.ckpt-299"
+    assert tensor_files.find(trained / name) == trained / "model.ckpt-299"
 
 
 @pytest.mark.parametrize(
@@ -58,17 +57,9 @@ def test_a_damaged_file_is_named(trained, command, suffix, damage):
 
 def test_a_newer_format_is_refused(train, command, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT_VERSION", 99)
+        patch.setattr("trainkit.runs.checkpoint.FORMAT_VERSION", 99)
         train(train_steps=1)
     assert "newer release" in command("eval", version="a", status=1).err
-
-
-def test_a_run_in_format_1_opens_and_continues(command):
-    shutil.copytree(ROOT / "tests/data/format_1", "logs_old")
-    assert command("eval", "--json", version="old").json["step"] == 5
-    command("--is_use_ckpt", version="old", train_steps=9)
-    rows = Path("logs_old/old_error.csv").read_text().split()[1:]
-    assert [row.split(",")[1] for row in rows] == ["0", "4", "8", "9"]
 
 
 @pytest.mark.parametrize("version", [tf.train.SaverDef.V1, tf.train.SaverDef.V2])
@@ -121,6 +112,26 @@ def test_the_shipped_model_names_real_images(reference, command):
     rows = command("predict", test_ckpt_path="pretrained:cifar10").rows
     truth = np.array(cifar.CIFAR10.class_names)[labels[:500]]
     assert np.mean(truth == [row["label"] for row in rows]) > 0.91
+
+
+def test_a_checkpoint_holds_no_path_and_no_name_and_works_without_them(
+    trained, command, make_photos, tmp_path
+):
+    photos = make_photos(tmp_path / "holiday")
+    (photos / "disc/0_1.png").rename(photos / "disc/anna.png")
+    flags = {"dataset": "folder", "data_dir": photos, "init_from": trained, "version": "a"}
+    command(**flags, train_steps=2)
+    command("--is_use_ckpt", version="b", ckpt_path=tmp_path / "logs_a", train_steps=3)
+    secrets = ("anna", "holiday", tmp_path.name, trained.parent.name)
+    stored = b"".join(file.read_bytes() for file in Path().glob("logs_*/model.ckpt-*"))
+    assert stored and not [secret for secret in secrets if secret.encode() in stored]
+    assert all(secret in Path("logs_a/private.json").read_text() for secret in secrets)
+
+    os.remove("logs_a/private.json")
+    assert "Give --data_dir" in command("eval", version="a", status=1).err
+    assert command("eval", "--json", version="a", data_dir=photos).json["split"] == "validation"
+    command(**flags, train_steps=3)
+    np.testing.assert_equal(arrays_of("logs_a"), arrays_of("logs_b"))
 
 
 def test_the_shipped_model_needs_no_data(command):

@@ -1,17 +1,25 @@
 import inspect
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import arrays_of, run_python, save_plainly
+from helpers import (
+    REFERENCE,
+    arrays_of,
+    in_file_order,
+    run_python,
+    save_plainly,
+)
 
 import cifar10_input
+import fast_resnet
 import resnet
 from cifar10_train import Train
 from hyper_parameters import FLAGS
-from trainkit import layers, winograd
-from trainkit.data.batches import Batch, Batches
+from trainkit.nn import layers, winograd
+from trainkit.nn.network import Mode
 from trainkit.runtime import tf
 
 
@@ -82,9 +90,8 @@ def test_moving_statistics_follow_the_batches(session):
     x = np.random.default_rng(0).normal(3, 2, (64, 4, 4, 2)).astype(np.float32)
 
     def normalize(mode, reuse):
-        with tf.variable_scope("bn", reuse=reuse):
-            options = resnet.Options(layers.Statistics(mode))
-            return resnet.batch_normalization_layer(tf.constant(x), 2, options=options)
+        with tf.variable_scope("bn", reuse=reuse), Mode(True, layers.Statistics(mode)).applied():
+            return resnet.batch_normalization_layer(tf.constant(x), 2)
 
     by_batch, by_average = normalize("update", False), normalize("moving", True)
     session.run(tf.global_variables_initializer())
@@ -93,6 +100,17 @@ def test_moving_statistics_follow_the_batches(session):
         session.run(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
     expected = (x - x.mean((0, 1, 2))) / x.std((0, 1, 2))
     np.testing.assert_allclose(session.run([by_average, by_batch]), [expected] * 2, atol=0.01)
+
+
+def test_options_add_moving_statistics_classes_and_width(session):
+    def build(mode, reuse):
+        options = resnet.Options(resnet.layers.Statistics(mode), 0.0, 3, 4)
+        return resnet.inference(tf.zeros([2, 32, 32, 3]), 1, reuse, options=options)
+
+    assert build("update", False).shape == build("moving", True).shape == [2, 3]
+    shapes = {v.op.name: v.shape for v in tf.global_variables()}
+    assert shapes["fc/moving_mean"] == [16] and not tf.losses.get_regularization_losses()
+    assert len(tf.get_collection(tf.GraphKeys.UPDATE_OPS)) == 14
 
 
 def test_a_block_refuses_other_channel_counts(session):
@@ -145,7 +163,7 @@ with tf.Graph().as_default(), tf.Session() as session:
 
 def test_the_fast_networks_first_layer_whitens_patches():
     images = np.random.default_rng(0).normal(size=(50, 9, 9, 3)).cumsum(axis=2)
-    filters = resnet.whitening_filters(images)
+    filters = fast_resnet.whitening_filters(images)
     windows = np.lib.stride_tricks.sliding_window_view(images, (2, 2), (1, 2))
     responses = np.einsum("nhwcij,ijco->nhwo", windows, filters).reshape(-1, 24)
     np.testing.assert_allclose(responses[:, :12], -responses[:, 12:])
@@ -170,9 +188,9 @@ def test_elu_has_tensorflows_values_and_gradient(session):
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
-def test_variables_equal_the_originals(reference, session):
+def test_variables_equal_the_originals(session):
     resnet.inference(tf.zeros([1, 32, 32, 3]), 5, False)
-    expected = json.loads((reference / "reference/resnet/variables_n5.json").read_text())
+    expected = json.loads((REFERENCE / "variables_n5.json").read_text())
     assert {v.op.name: v.shape.as_list() for v in tf.global_variables()} == expected
 
 
@@ -194,27 +212,59 @@ def test_a_plain_saver_gives_the_originals_logits(reference, session, n, checkpo
     np.testing.assert_allclose(ours, expected, atol=2e-3)
 
 
-def test_the_training_loop_updates_as_the_original_does(reference, command, monkeypatch):
+@pytest.fixture
+def losses(monkeypatch):
+    """The cross-entropy and the weight decay before each update of the real loop."""
+    found, step = [], Train.step
+
+    def recorded_step(self, *arguments):
+        l2 = sum(
+            self.cluster.session.run(self.cluster.graph.get_collection("regularization_losses"))
+        )
+        loss, error = step(self, *arguments)
+        found.append((loss - l2, l2))
+        return loss, error
+
+    monkeypatch.setattr(Train, "step", recorded_step)
+    return found
+
+
+def test_logits_and_three_updates_equal_the_originals_on_seeded_weights(
+    command, monkeypatch, losses
+):
+    expected = np.load(REFERENCE / "seeded_resnet8.npz")
+    images, random = (
+        np.random.RandomState(0).standard_normal((8, 32, 32, 3)),
+        np.random.RandomState(1),
+    )
+    with tf.Graph().as_default(), tf.Session() as session:
+        logits = resnet.inference(tf.constant(images, tf.float32), 1, False)
+        for v in sorted(tf.global_variables(), key=lambda v: v.op.name):
+            v.load(0.1 * random.standard_normal(v.shape) + v.op.name.endswith("gamma"))
+        np.testing.assert_allclose(session.run(logits), expected["logits"], atol=1e-4)
+        os.mkdir("start")
+        tf.train.Saver().save(session, "start/model.ckpt")
+
+    monkeypatch.setattr(cifar10_input, "whitening_image", tf.identity)  # The original got them so.
+    monkeypatch.setattr("trainkit.training.edits.whitens", lambda network: True)
+    monkeypatch.setattr(Train, "generate_augment_train_batch", lambda *_: (images, np.arange(8)))
+    command(
+        init_from="start", dataset="shapes", validation_size=5900, train_steps=3, train_batch_size=8
+    )
+    np.testing.assert_allclose(
+        np.transpose(losses), [expected["cross_entropy"], expected["l2"]], atol=1e-4
+    )
+
+
+def test_the_training_loop_updates_as_the_original_does(reference, command, monkeypatch, losses):
     expected = np.load(reference / "reference/resnet/resnet32.npz")
     before = arrays_of(reference / "checkpoints/resnet32_tf1/model.ckpt-79999")
     weights = {k: v for k, v in before.items() if v.ndim and not k.endswith("Momentum")}
     save_plainly(weights, "start/model.ckpt")
 
-    def in_file_order(self, step):
-        rows = np.arange(128 * step, 128 * step + 128)
-        return Batch(self.images.plain(rows), self.images.labels[rows])
-
-    losses, step = [], Train.step
-
-    def recorded_step(self, *arguments):
-        with self.cluster.graph.as_default():
-            l2 = self.cluster.session.run(tf.losses.get_regularization_loss())
-        loss, error = step(self, *arguments)
-        losses.append((loss - l2, l2))
-        return loss, error
-
-    monkeypatch.setattr(Batches, "at", in_file_order)
-    monkeypatch.setattr(Train, "step", recorded_step)
+    in_order = in_file_order(lambda step, count: step * count + np.arange(count))
+    monkeypatch.setattr(Train, "generate_augment_train_batch", in_order)
+    monkeypatch.setattr("trainkit.model.classifier.STATISTICS_IMAGES", 10)  # Updates use none.
     command(
         init_from="start",
         data_dir=reference / "cifar10",

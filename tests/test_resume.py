@@ -11,11 +11,13 @@ from helpers import (
     FAST,
     INCEPTION,
     TINY,
+    TOY,
     arrays_of,
     as_the_original_saves,
     assert_same_run,
     contents_of,
     events_of,
+    finished,
     newest_step,
     save_plainly,
     start,
@@ -24,7 +26,6 @@ from helpers import (
 )
 
 import cifar10_train
-from hyper_parameters import FLAGS
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_ctrl_c_saves_and_the_same_command_ends_bit_identical(train, interrupt_a
 
 
 def test_signals_and_kills_lose_nothing_and_a_live_run_is_locked(train):
-    flags = {"train_steps": 60, "checkpoint_secs": 0, "report_freq": 3}
+    flags = TOY | {"train_steps": 60, "checkpoint_secs": 0, "report_freq": 3}
     train(version="whole", **flags | {"checkpoint_secs": 600})
     moments = random.Random(0)
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
@@ -76,8 +77,7 @@ def test_signals_and_kills_lose_nothing_and_a_live_run_is_locked(train):
         process.send_signal(signal.SIGCONT)
         time.sleep(moments.uniform(0, 0.1))
         process.send_signal(number)
-        process.communicate(timeout=60)
-        assert process.returncode == (143 if number == signal.SIGTERM else -9)
+        finished(process, 143 if number == signal.SIGTERM else -9)
     train(**flags | {"checkpoint_secs": 600})
     assert_same_run("whole", "a")
 
@@ -95,17 +95,15 @@ def test_steps_after_the_last_checkpoint_are_not_shown_twice(train):
 def test_a_failed_write_keeps_the_last_checkpoint(train):
     train(version="whole", width=16, train_steps=8)
     train(width=16, train_steps=6)
-    limit = ["bash", "-c", 'trap "" XFSZ; ulimit -f 500; exec "$@"', "-"]
-    process = start(prefix=limit, **TINY | {"width": 16, "train_steps": 8})
-    message = process.communicate()[1]
-    assert process.returncode == 1 and "Could not write" in message and "Traceback" not in message
+    process = start(how={"file_limit": 512_000}, **TINY | {"width": 16, "train_steps": 8})
+    assert "Could not write" in finished(process, 1).err
     assert newest_step("logs_a") == 5
     train(width=16, train_steps=8)
     assert_same_run("whole", "a")
 
 
 def test_only_timed_checkpoints_are_pruned(train, monkeypatch):
-    monkeypatch.setattr("cifar10_app.journal.MILESTONE_STEPS", 4)
+    monkeypatch.setattr("trainkit.runs.run.MILESTONE_STEPS", 4)
     train(train_steps=3, checkpoint_secs=0)
     for file in Path("logs_a").glob("model.ckpt-1.*"):
         shutil.copy(file, file.with_name(file.name.replace("model", "mine")))
@@ -114,7 +112,7 @@ def test_only_timed_checkpoints_are_pruned(train, monkeypatch):
     assert kept == {"mine.ckpt-1", *(f"model.ckpt-{step}" for step in (0, 2, 4, 7, 8, 9, 10))}
 
 
-def test_a_finished_or_differing_run_is_left_alone(train, monkeypatch):
+def test_a_finished_or_differing_run_is_left_alone(train, edit_default):
     train()
     before = contents_of("logs_a")
     assert "--train_steps" in train().out
@@ -122,17 +120,17 @@ def test_a_finished_or_differing_run_is_left_alone(train, monkeypatch):
     assert "init_lr was 0.1 and is now 0.2" in message and "--version=a_2" in message
     for words in ([], ["--is_use_ckpt"]):
         assert "num_residual_blocks=1" in train(*words, num_residual_blocks=2, status=1).err
-    monkeypatch.setattr(FLAGS["weight_decay"], "default", 0.1)  # As an edit of the file does.
+    edit_default("weight_decay", 0.1)
     assert "weight_decay was" in train(train_steps=9, status=1).err
     assert contents_of("logs_a") == before
 
 
-def test_is_use_ckpt_repeats_the_first_flags_and_applies_changes(train, command, monkeypatch):
+def test_is_use_ckpt_repeats_the_first_flags_and_applies_changes(train, command, edit_default):
     train(version="whole", seed=7, train_steps=9)
     train(seed=7)
     command("--is_use_ckpt", version="a", train_steps=9)
     assert_same_run("whole", "a")
-    monkeypatch.setattr(FLAGS["weight_decay"], "default", 0.1)
+    edit_default("weight_decay", 0.1)
     message = command("--is_use_ckpt", version="a", train_steps=13, init_lr=0.5).err
     assert "init_lr was 0.1 and is now 0.5" in message and "weight_decay was" in message
     assert events_of("logs_a")["learning_rate"][-1] == (13, 0.5)

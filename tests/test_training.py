@@ -4,16 +4,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FAST, arrays_of, assert_same_run, events_of
+from helpers import FAST, TINY, TOY, arrays_of, assert_same_run, events_of, keywords, settings_of
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cifar10_input
+import cifar10_train
 from cifar10_train import Train
 from hyper_parameters import FLAGS, UserError
-from trainkit import metrics, optimizers
+from trainkit import metrics, runtime
 from trainkit.data import shapes
 from trainkit.runtime import tf
+from trainkit.training import optimizers
 
 
 def curve(folder):
@@ -109,7 +111,9 @@ def test_loss_is_the_mean_cross_entropy():
     logits = np.log(np.float32([[0.5, 0.5], [0.9, 0.1]]))
     assert float(Train().loss(logits, [0, 1])) == pytest.approx(-np.log(0.05) / 2)
     smoothed = -(np.log(0.5) + 0.9 * np.log(0.1) + 0.1 * np.log(0.9)) / 2
-    assert float(Train().loss(logits, [0, 1], 0.2)) == pytest.approx(smoothed)
+    trainer = Train()
+    trainer.label_smoothing = 0.2
+    assert float(trainer.loss(logits, [0, 1])) == pytest.approx(smoothed)
 
 
 def test_train_test_takes_any_number_of_whitened_images(trained):
@@ -149,6 +153,36 @@ def test_the_fast_recipe_learns(train, command, precision):
     FLAGS.version = "a"
     with pytest.raises(UserError, match="not trained on whitened"):
         Train().test(np.zeros((1, 32, 32, 3), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("features", "gpus", "chosen"),
+    [("avx2", 0, "float32"), ("avx512_bf16", 0, "bfloat16"), ("amx_bf16", 1, "float32")],
+)
+def test_auto_is_bfloat16_only_on_a_cpu_that_has_it(train, monkeypatch, features, gpus, chosen):
+    Path("cpuinfo").write_text(f"flags : sse {features} fma")
+    monkeypatch.setattr(runtime, "CPU_INFO", Path("cpuinfo"))
+    monkeypatch.setattr(runtime, "gpu_count", lambda: gpus)
+    assert f"in {chosen}," in train(**TOY, precision="auto").err
+    train(**TOY, version="named", precision=chosen)
+    assert_same_run("a", "named")
+
+
+def test_train_returns_its_result_and_leaves_flags_alone(capsys, command):
+    FLAGS.init_lr, FLAGS.version = 5.0, "other"
+    before = FLAGS.flag_values_dict()
+    results = [
+        cifar10_train.train(**keywords(TINY | TOY) | {"version": f"v{seed}", "seed": seed})
+        for seed in (*np.arange(2), 1)
+    ]
+    assert FLAGS.flag_values_dict() == before and not capsys.readouterr().out
+    assert settings_of("v0")["init_lr"] == 0.1 and results[0].history != results[1].history
+    for result in results[1:]:  # The last one found its run finished.
+        scores = command("eval", "--json", model="toy:Toy", test_ckpt_path=result.checkpoint).json
+        assert (result.checkpoint, result.error) == ("logs_v1/model.ckpt-5", scores["top1_error"])
+        np.testing.assert_allclose(result.history, np.float64(curve("logs_v1")[1:])[:, 1:])
+    with pytest.raises(UserError, match="Did you mean --init_lr"):
+        cifar10_train.train(initlr=1)
 
 
 def test_bfloat16_stays_close_to_float32(train):

@@ -3,6 +3,7 @@ import os
 import zipfile
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 
 from cifar10_train import Train
 from hyper_parameters import FLAGS
+from trainkit import plots
 from trainkit.data import shapes
 from trainkit.runtime import tf
 
@@ -59,11 +61,36 @@ def test_tta_averages_flips_and_shifts(trained, command):
     assert scores["loss"] == pytest.approx(loss, rel=1e-4) and scores["settings"]["tta"]
 
 
-def test_eval_prints_a_table_and_draws_two_pictures(trained, command):
+def test_eval_prints_a_table_and_draws_what_it_counted(trained, command, monkeypatch):
+    figures, png = [], plots._png
+    monkeypatch.setattr(plots, "_png", lambda figure: figures.append(figure) or png(figure))
     table = command("eval", test_ckpt_path=trained, output="a report").out
     assert "synthetic" in table and "top-5 error" in table and "triangle" in table
-    for name in ("confusion_matrix.png", "mistakes.png"):
-        assert np.asarray(Image.open(f"a report/{name}")).std() > 10
+
+    FLAGS.test_ckpt_path = str(trained)
+    images, labels = shapes.generate(1000, seed=1)
+    answers = Train().test(images)
+    said = answers.argmax(axis=1)
+    counts = np.bincount(10 * labels + said, minlength=100).reshape(10, 10)
+    assert (counts != counts.T).any()  # Or a transposed picture would pass.
+    matrix = figures[0].axes[0]
+    assert (matrix.get_ylabel(), matrix.get_xlabel()) == ("true class", "predicted class")
+    for names in (matrix.get_xticklabels(), matrix.get_yticklabels()):
+        assert tuple(name.get_text() for name in names) == shapes.CLASS_NAMES
+    written = {text.get_position()[::-1]: int(text.get_text()) for text in matrix.texts}
+    assert written == dict(np.ndenumerate(counts))
+    picture = np.asarray(Image.open("a report/confusion_matrix.png").convert("RGB"))[::-1]
+    for (true, predicted), count in np.ndenumerate(counts):  # Each class has 100 images.
+        x, y = matrix.transData.transform((predicted + 0.4, true + 0.4)).astype(int)
+        shade = matplotlib.colormaps["Blues"](np.sqrt(count / 100), bytes=True)[:3]
+        np.testing.assert_allclose(picture[y, x], shade, atol=3)
+
+    worst = np.argmax(answers.max(axis=1) * (said != labels))
+    first = figures[1].axes[0]
+    np.testing.assert_equal(np.asarray(first.images[0].get_array()), images[worst])
+    true, predicted = (shapes.CLASS_NAMES[label[worst]] for label in (labels, said))
+    assert first.get_title().startswith(f"is {true}\nsaid {predicted} ")
+    assert np.asarray(Image.open("a report/mistakes.png")).std() > 10
 
 
 def test_eval_of_photos_asks_where_they_are(trained, command):

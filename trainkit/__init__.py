@@ -1,1 +1,1 @@
-"""Parts of training that know no particular network."""
+"""What the top-level modules are built on. docs/architecture.md is the map."""

@@ -1,4 +1,4 @@
-"""Notes and progress, on standard error. Standard output is kept for results."""
+"""The one place that prints: results on standard output, notes and progress on standard error."""
 
 import re
 import sys
@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
+
+
+def show(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
 
 
 def note(message: str) -> None:

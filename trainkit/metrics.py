@@ -1,6 +1,14 @@
 """Scores of logits against labels."""
 
+from typing import NamedTuple
+
 import numpy as np
+
+
+class Score(NamedTuple):
+    loss: float
+    error: float
+    is_full: bool  # Whether every image was scored.
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

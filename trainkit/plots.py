@@ -1,16 +1,22 @@
 """Pictures, as the bytes of a PNG file."""
 
+from __future__ import annotations
+
 import io
 import textwrap
 import warnings
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.colors import PowerNorm
-from matplotlib.figure import Figure
+
+if TYPE_CHECKING:  # It takes half a second to import, so that waits for the first picture.
+    from matplotlib.figure import Figure
 
 
 def _figure(width: float, height: float, title: str) -> Figure:
+    from matplotlib.figure import Figure
+
     figure = Figure((width, height), dpi=130, layout="constrained")
     figure.suptitle("\n".join(textwrap.wrap(_literal(title), int(width * 10))))
     return figure
@@ -45,6 +51,8 @@ def curves(rows: Sequence[tuple[int, float, float]], title: str) -> bytes:
 
 def confusion_matrix(counts: np.ndarray, class_names: Sequence[str], title: str) -> bytes:
     """Rows are true classes. Names are drawn for up to 100 classes, and counts for up to 20."""
+    from matplotlib.colors import PowerNorm
+
     classes = len(class_names)
     side = min(max(5.5, 2 + 0.5 * classes), 15)
     figure = _figure(side + 1, side, title)

@@ -1,19 +1,25 @@
-"""Imports TensorFlow, quietly and on its fast path. Everything else takes `tf` from here."""
+"""TensorFlow, quiet and on its fast path. Everything else takes `tf` from here."""
 
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 # TensorFlow reads these once, on import. oneDNN doubles the speed, but is off on many CPUs.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
+CPU_INFO = Path("/proc/cpuinfo")
+
 
 @contextlib.contextmanager
 def native_logs_hidden() -> Iterator[None]:
     """Hides what native code writes to standard error in spite of TF_CPP_MIN_LOG_LEVEL."""
+    sys.stderr.flush()
     with open(os.dup(2), "wb") as original, open(os.devnull, "wb") as sink:
         if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
             os.dup2(sink.fileno(), 2)
@@ -23,16 +29,32 @@ def native_logs_hidden() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
-with native_logs_hidden():
+@functools.cache
+def _tensorflow() -> Any:
+    with native_logs_hidden():
+        import tensorflow.compat.v1 as module
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
+        module.logging.set_verbosity(module.logging.ERROR)
+    return module
+
+
+class _TensorFlow:
+    """tensorflow.compat.v1, imported on first use: that takes seconds, and --help needs none."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_tensorflow(), name)
+
+    def __dir__(self) -> list[str]:
+        return dir(_tensorflow())
+
+
+if TYPE_CHECKING:
     import tensorflow.compat.v1 as tf
-
-if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
-    tf.logging.set_verbosity(tf.logging.ERROR)
-
-__all__ = ["tf"]
+else:
+    tf = _TensorFlow()
 
 
-def session_config() -> tf.ConfigProto:
+def session_config() -> "tf.ConfigProto":
     # Two ops at a time let the small ones hide behind the convolutions, which use every core.
     config = tf.ConfigProto(inter_op_parallelism_threads=2, allow_soft_placement=True)
     config.gpu_options.allow_growth = True
@@ -43,11 +65,10 @@ def gpu_count() -> int:
     return len(tf.config.get_visible_devices("GPU"))
 
 
-def compute_dtype(precision: str) -> tf.DType:
+def arithmetic(precision: str) -> str:
     """Turns --precision into a type. Emulated bfloat16 is several times slower than float32."""
     if precision != "auto":
-        return tf.as_dtype(precision)
-    cpu_info = Path("/proc/cpuinfo")
-    features = set(cpu_info.read_text().split()) if cpu_info.exists() else set()
+        return precision
+    features = set(CPU_INFO.read_text().split()) if CPU_INFO.exists() else set()
     native = features & {"avx512_bf16", "amx_bf16"} and os.environ["TF_ENABLE_ONEDNN_OPTS"] == "1"
-    return tf.bfloat16 if native and not gpu_count() else tf.float32
+    return "bfloat16" if native and not gpu_count() else "float32"

@@ -1,5 +1,7 @@
-"""Training batches. Each depends on the seed and the step alone, so a run can resume anywhere."""
+"""The chance in a batch. It depends on the seed and the step alone, so a run resumes anywhere."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -8,13 +10,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from trainkit.data.dataset import RANDOM_NUMBERS_PER_IMAGE, Images
+from trainkit.nn.randomness import numpy_seeded
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 # Separate streams of random numbers.
-_ORDER, _AUGMENTATION, _FIRST_FLIP, _VALIDATION = range(4)
+_ORDER, _AUGMENTATION, _FIRST_FLIP, _VALIDATION, _EDITS = range(5)
 
 
 class Batch(NamedTuple):
@@ -22,42 +24,76 @@ class Batch(NamedTuple):
     labels: np.ndarray
 
 
+@dataclasses.dataclass
+class Step:
+    """Crops and flips are drawn for the whole batch, so that they do not depend on the workers."""
+
+    seed: int
+    number: int
+    alternate_flips: bool = False
+    worker: int = 0
+    workers: int = 1
+    crops: list[np.ndarray] = dataclasses.field(default_factory=list)
+    flips: list[bool] = dataclasses.field(default_factory=list)
+
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Inside, rows(), crop_chance(), coin() and np.random give this step's numbers."""
+        token = _STEP.set(self)
+        try:
+            with numpy_seeded(self.seed, _EDITS, self.number, self.worker):
+                yield
+        finally:
+            _STEP.reset(token)
+
+
+_STEP: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
+
+
 @functools.lru_cache(maxsize=4)
 def _permutation(seed: int, stream: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, stream, epoch]).permutation(size)
 
 
-@dataclasses.dataclass(frozen=True)
-class Batches:
-    """Cuts an endless series of shuffled epochs into batches."""
+def rows(size: int, count: int) -> np.ndarray:
+    """This step's `count` of `size` images, from an endless series of shuffled epochs."""
+    if (step := _STEP.get()) is None:
+        return np.random.permutation(size)[:count]
+    whole = count * step.workers
+    epochs, places = np.divmod(step.number * whole + np.arange(whole), size)
+    indices = np.concatenate(
+        [
+            _permutation(step.seed, _ORDER, int(epoch), size)[places[epochs == epoch]]
+            for epoch in np.unique(epochs)
+        ]
+    )
+    random = np.random.default_rng([step.seed, _AUGMENTATION, step.number])
+    crops, flips = random.random((whole, 4)), random.random(whole) < 0.5
+    if step.alternate_flips:
+        flips = (_permutation(step.seed, _FIRST_FLIP, 0, size)[indices] + epochs) % 2 == 1
+    mine = slice(step.worker * count, (step.worker + 1) * count)
+    step.crops, step.flips = list(crops[mine][::-1]), list(flips[mine][::-1])
+    return indices[mine]
 
-    images: Images
-    batch_size: int
-    seed: int
-    alternate_flips: bool = False
-    share: slice = dataclasses.field(default_factory=lambda: slice(None))  # This worker's rows.
 
-    def at(self, step: int) -> Batch:
-        size = len(self.images.labels)
-        epochs, places = np.divmod(step * self.batch_size + np.arange(self.batch_size), size)
-        indices = np.concatenate(
-            [
-                _permutation(self.seed, _ORDER, int(epoch), size)[places[epochs == epoch]]
-                for epoch in np.unique(epochs)
-            ]
-        )
-        random = np.random.default_rng([self.seed, _AUGMENTATION, step])
-        chance = random.random((self.batch_size, RANDOM_NUMBERS_PER_IMAGE))
-        if self.alternate_flips:
-            flips = (_permutation(self.seed, _FIRST_FLIP, 0, size)[indices] + epochs) % 2 == 1
-        else:
-            flips = random.random(self.batch_size) < 0.5
-        indices, chance, flips = indices[self.share], chance[self.share], flips[self.share]
-        return Batch(self.images.augmented(indices, chance, flips), self.images.labels[indices])
+def crop_chance() -> np.ndarray:
+    """Four numbers, uniform in [0, 1), for the next image's crop."""
+    step = _STEP.get()
+    return step.crops.pop() if step and step.crops else np.random.random(4)
+
+
+def coin(axis: int) -> bool:
+    """True half of the time. With --augmentation=alternating, in every other epoch."""
+    step = _STEP.get()
+    return step.flips.pop() if step and step.flips and axis == 1 else np.random.random() < 0.5
 
 
 def validation_sample(size: int, batch_size: int, seed: int, step: int) -> np.ndarray:
     return np.random.default_rng([seed, _VALIDATION, step]).permutation(size)[:batch_size]
+
+
+def index_batches(indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
 
 
 def prefetched(load: Callable[[Key], Value], keys: Iterable[Key]) -> Iterator[Value]:

@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pooch
-import requests
 
-from hyper_parameters import UserError
 from trainkit.console import note
+from trainkit.errors import UserError
 from trainkit.files import write_atomically
 
 MIRROR_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
@@ -104,6 +102,9 @@ def _batch_file(folder: Path, name: str) -> Path:
 
 
 def _download(cifar: Cifar, root: Path) -> Path:
+    import pooch  # Here, so that other commands start without waiting for them.
+    import requests
+
     note(f"{root} holds no {cifar.title}. Downloading {MIRROR_URL}{cifar.archive}")
     pooch.get_logger().setLevel("ERROR")
     store = pooch.create(

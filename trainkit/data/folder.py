@@ -10,18 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hyper_parameters import UserError
 from trainkit.console import listing, note, progress
 from trainkit.data import images
-from trainkit.data.dataset import Dataset
+from trainkit.data.dataset import Dataset, Split
+from trainkit.errors import UserError
 
 CROP_FRACTION = 0.875
 _HELD_OUT = 0.2
 _PARTS = {"train": "train", "val": "validation", "valid": "validation",
           "validation": "validation", "test": "test"}  # fmt: skip
-
-# What a run stores: {"train", "validation" or "test": {path in the folder: digest of the file}}
-StoredSplit = dict[str, dict[str, str]]
 
 
 class Photo(NamedTuple):
@@ -35,7 +32,7 @@ class Photos:
     paths: Sequence[Path]
     labels: np.ndarray
     size: int
-    crop_fraction: float
+    crop_fraction: float = CROP_FRACTION
 
     def plain(self, indices: np.ndarray) -> np.ndarray:
         def load(index: int) -> np.ndarray:
@@ -43,14 +40,14 @@ class Photos:
 
         return np.stack(images.in_parallel(load, indices))
 
-    def augmented(self, indices: np.ndarray, chance: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    def cropped(self, indices: np.ndarray, crops: Sequence[images.Crop]) -> np.ndarray:
         def load(row: int) -> np.ndarray:
-            return images.random_crop(self.paths[indices[row]], self.size, chance[row], flips[row])
+            return images.cropped(self.paths[indices[row]], self.size, crops[row])
 
         return np.stack(images.in_parallel(load, range(len(indices))))
 
 
-def load(data_dir: str, size: int, earlier: StoredSplit) -> Dataset:
+def load(data_dir: str, size: int, earlier: Split) -> Dataset:
     """Reads a folder for training. Photos that are in `earlier` stay on their side of the split."""
     root = Path(data_dir).expanduser()
     parts = {name: _scan(folder) for name, folder in _part_folders(root).items()}
@@ -66,46 +63,36 @@ def load(data_dir: str, size: int, earlier: StoredSplit) -> Dataset:
         if not parts["validation"]:
             raise UserError(f"{root} has too few different photos to hold any out for validation.")
 
-    sets = {name: _photos(part, class_names, size, CROP_FRACTION) for name, part in parts.items()}
+    sets = {name: _photos(part, class_names, size) for name, part in parts.items()}
     validation_name = "validation" if "validation" in sets else "test"
     stored = {
         name: {_normal(photo.path.relative_to(root).as_posix()): photo.digest for photo in part}
         for name, part in parts.items()
     }
     fingerprint = _digest(json.dumps([stored["train"], stored[validation_name]]).encode())
-    return Dataset(
-        title=f"the photos in {root}",
-        class_names=class_names,
-        train=sets["train"],
-        validation=sets[validation_name],
-        test=sets.get("test", sets[validation_name]),
-        validation_name=validation_name,
-        fingerprint=fingerprint,
-        input_size=size,
-        crop_fraction=CROP_FRACTION,
-        photos=stored,
-    )
+    title = f"the photos in {root}"
+    return Dataset(title, class_names, sets, fingerprint, size, CROP_FRACTION, stored)
 
 
-def load_for_scoring(
-    data_dir: str, class_names: Sequence[str], size: int, crop_fraction: float, run: StoredSplit
-) -> tuple[Photos, str]:
-    """Returns the photos that eval scores, and what to call them. `run` is the model's split."""
+def load_for_scoring(data_dir: str, size: int, run: Split) -> Dataset:
+    """Reads only the part that eval scores. `run` is the model's split."""
     folders = _part_folders(Path(data_dir).expanduser())
     name: str = next(name for name in ("test", "validation", "train") if name in folders)
     photos = _scan(folders[name])
     if name == "train":
-        trained, held_out = _digests(run, "train"), _digests(run, "validation")
+        trained, held_out = set(run.get("train", ())), set(run.get("validation", ()))
         present = {photo.digest for photo in photos}
         # By content, so that the run's own folder is recognised after a move.
         if 2 * len(present & trained) > len(trained) and present & held_out:
             name, photos = "validation", [photo for photo in photos if photo.digest in held_out]
         else:
             name = "all"
-    return _photos(photos, class_names, size, crop_fraction), name
+    class_names = tuple(sorted({photo.class_name for photo in photos}))
+    parts = {name: _photos(photos, class_names, size)}
+    return Dataset(f"the photos in {data_dir}", class_names, parts, input_size=size)
 
 
-def describe_change(before: StoredSplit, after: StoredSplit) -> str:
+def describe_change(before: dict[str, dict[str, str]], after: dict[str, dict[str, str]]) -> str:
     old, new = (
         {k: v for part in split.values() for k, v in part.items()} for split in (before, after)
     )
@@ -115,10 +102,6 @@ def describe_change(before: StoredSplit, after: StoredSplit) -> str:
         "changed": [path for path in new if old.get(path, new[path]) != new[path]],
     }
     return "; ".join(f"{what} {listing(paths, 3)}" for what, paths in changes.items() if paths)
-
-
-def _digests(split: StoredSplit, part: str) -> set[str]:
-    return set(split.get(part, {}).values())
 
 
 def _digest(content: bytes) -> str:
@@ -189,12 +172,12 @@ def _scan(folder: Path) -> list[Photo]:
     return [result for result in results if isinstance(result, Photo)]
 
 
-def _stratified_split(photos: list[Photo], earlier: StoredSplit) -> dict[str, list[Photo]]:
+def _stratified_split(photos: list[Photo], earlier: Split) -> dict[str, list[Photo]]:
     """Holds out a fifth of each class. It goes by content, so copies land on the same side."""
     by_class: dict[str, set[str]] = {}
     for photo in photos:
         by_class.setdefault(photo.class_name, set()).add(photo.digest)
-    trained, held_out = _digests(earlier, "train"), _digests(earlier, "validation")
+    trained, held_out = set(earlier.get("train", ())), set(earlier.get("validation", ()))
     for digests in by_class.values():
         wanted = max(round(_HELD_OUT * len(digests)), 1) if len(digests) > 1 else 0
         lacking = max(wanted - len(digests & held_out), 0)
@@ -205,9 +188,7 @@ def _stratified_split(photos: list[Photo], earlier: StoredSplit) -> dict[str, li
     }
 
 
-def _photos(
-    photos: list[Photo], class_names: Sequence[str], size: int, crop_fraction: float
-) -> Photos:
+def _photos(photos: list[Photo], class_names: Sequence[str], size: int) -> Photos:
     labels = {name: label for label, name in enumerate(class_names)}
     if stray := next((photo for photo in photos if photo.class_name not in labels), None):
         raise UserError(
@@ -215,4 +196,4 @@ def _photos(
             f"The classes are {listing(class_names, 10)}."
         )
     numbers = np.array([labels[photo.class_name] for photo in photos], np.int32)
-    return Photos([photo.path for photo in photos], numbers, size, crop_fraction)
+    return Photos([photo.path for photo in photos], numbers, size)

@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from hyper_parameters import UserError
+from trainkit.errors import UserError
 
 MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "PPM", "AVIF")
@@ -83,16 +83,20 @@ def centre_crop(path: Path, size: int, fraction: float) -> np.ndarray:
     return _resized(image, size, (left, top, left + side, top + side))
 
 
-def random_crop(path: Path, size: int, chance: np.ndarray, flip: bool) -> np.ndarray:
-    """35% to 100% of the area, at an aspect of 3:4 to 4:3, resized to `size`."""
+class Crop(NamedTuple):
+    area: float  # As a part of the photo's.
+    aspect: float  # Width over height.
+    across: float  # From 0 at the left edge to 1 at the right.
+    down: float
+
+
+def cropped(path: Path, size: int, crop: Crop) -> np.ndarray:
     image = read_image(path, enough=2 * size)
-    area = (0.35 + 0.65 * chance[0]) * image.width * image.height
-    aspect = (4 / 3) ** (2 * chance[1] - 1)
-    width = min(math.sqrt(area * aspect), image.width)
-    height = min(math.sqrt(area / aspect), image.height)
-    left, top = chance[2] * (image.width - width), chance[3] * (image.height - height)
-    crop = _resized(image, size, (left, top, left + width, top + height))
-    return crop[:, ::-1] if flip else crop
+    area = crop.area * image.width * image.height
+    width = min(math.sqrt(area * crop.aspect), image.width)
+    height = min(math.sqrt(area / crop.aspect), image.height)
+    left, top = crop.across * (image.width - width), crop.down * (image.height - height)
+    return _resized(image, size, (left, top, left + width, top + height))
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -1,1 +1,0 @@
-"""The tables of models and datasets, and the commands that use them."""

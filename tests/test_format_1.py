@@ -1,0 +1,80 @@
+"""Runs that release 0.1.1 stored. tests/data/README.md says how they were made."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, arrays_of, description_of, events_of
+
+import hyper_parameters
+
+STORED = ROOT / "tests/data/format_1"
+COMMANDS = json.loads((STORED / "commands.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, isolated):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+
+
+def assert_ends_as_it_would_have(name):
+    arrays = arrays_of(f"logs_{name}")
+    weights = [
+        key for key in sorted(description_of(f"logs_{name}")["weights"]) if "moving_" not in key
+    ]
+    ends = np.concatenate([arrays[key].ravel()[:8] for key in weights])
+    # Equal to the last bit on the CPU that stored them. Other CPUs round differently.
+    np.testing.assert_allclose(ends, np.load("ends.npz")[name], atol=3e-4)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_same_command_ends_where_that_release_would_have_whatever_the_defaults_now(
+    command, edit_default, monkeypatch, name
+):
+    for setting, value in {"decay_step0": 1, "padding_size": 4, "weight_decay": 0.1}.items():
+        edit_default(setting, value)
+    changed = {"init_lr": 0.5, "augmentation": "random", "small_images": "", "label_smoothing": 0}
+    monkeypatch.setitem(
+        hyper_parameters.RECIPES, "fast", hyper_parameters.RECIPES["fast"] | changed
+    )
+    message = command(*COMMANDS[name].split(), version=name).err
+    assert "at step 3" in message and "Kept from the checkpoint" in message
+    assert_ends_as_it_would_have(name)
+    assert "is finished" in command(*COMMANDS[name].split(), version=name).out
+
+
+@pytest.mark.parametrize("name", ["classic", "fast", "photos"])
+def test_a_new_run_gets_the_weights_that_it_got_then(command, name):
+    shutil.rmtree(f"logs_{name}")
+    command(*COMMANDS[name].split(), version=name)
+    assert_ends_as_it_would_have(name)
+
+
+def test_it_opens_in_every_command(command):
+    flags = {"version": "photos", "data_dir": "photos"}
+    scores = command("eval", "--json", **flags).json
+    assert (scores["step"], scores["split"], scores["images"]) == (2, "validation", 2)
+    assert len(command("predict", "photos", **flags).rows) == 12
+    assert "[batch, 16, 16, 3]" in command("export", output="model", **flags).out
+    tuned = command(init_from="logs_photos", dataset="shapes", image_size=32, train_steps=1)
+    assert "ResNet-8 of width 2" in tuned.err
+
+
+def test_its_private_part_moves_out_and_a_changed_flag_is_still_refused(command):
+    words = [*COMMANDS["photos"].split(), "--version=photos"]
+    assert "seed was 0 and is now 1" in command(*words, seed=1, status=1).err
+    command(*words)
+    assert "0.png" not in json.dumps(description_of("logs_photos"))
+    assert "disc/0.png" in Path("logs_photos/private.json").read_text()
+
+
+def test_is_use_ckpt_continues_it_and_extends_it(command):
+    command("--is_use_ckpt", version="classic")
+    assert_ends_as_it_would_have("classic")
+    assert events_of("logs_classic")["learning_rate"][-1] == (8, pytest.approx(0.001))
+    assert command("eval", "--json", version="old").json["step"] == 5
+    command("--is_use_ckpt", version="old", train_steps=9)
+    rows = Path("logs_old/old_error.csv").read_text().split()[1:]
+    assert [row.split(",")[1] for row in rows] == ["0", "4", "8", "9"]

@@ -1,0 +1,127 @@
+"""Parses a command line, runs the command, and prints what it returns or what went wrong."""
+
+import itertools
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+import hyper_parameters
+from hyper_parameters import FLAGS, Settings
+from trainkit.commands import evaluate, export, predict
+from trainkit.console import note, show
+from trainkit.errors import UserError, WorkerLost
+from trainkit.flags import Flag, Flags, OneOf
+from trainkit.runs.signals import Stopped
+from trainkit.runtime import tf
+from trainkit.settings import for_use, unknown_flag
+
+# What each does, and the flags of its examples.
+COMMANDS = {
+    "train": (
+        "Train into logs_<version>/, or continue that run. The default.",
+        "--version=test_110",
+        "--recipe=fast --version=fast",
+        "--recipe=finetune --dataset=folder --data_dir=photos --version=mine",
+    ),
+    "eval": ("Score a checkpoint on every test image.", "--version=fast --output=report"),
+    "predict": (
+        "Classify images and folders (default testdata/).",
+        "--test_ckpt_path=pretrained:cifar10 cat.jpg",
+    ),
+    "export": (
+        "Write a SavedModel, TFLite or ONNX model.",
+        "--version=fast --format=tflite --output=fast.tflite",
+    ),
+}
+
+
+def run(arguments: Sequence[str], train: Callable[..., Any]) -> int:
+    try:
+        show(_output(arguments, train))
+    except WorkerLost as error:
+        note(str(error))
+        os._exit(1)
+    except BrokenPipeError:  # As after `predict | head`. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt as interrupt:
+        return interrupt.exit_status if isinstance(interrupt, Stopped) else 130
+    except UserError as error:
+        note(str(error))
+    except OSError as error:
+        note(f"{error.filename or 'Could not read or write'}: {error.strerror or error}.")
+    except (MemoryError, tf.errors.ResourceExhaustedError) as error:
+        if "No space left" in str(error):
+            note("The disk is full. Earlier checkpoints are safe: make room, and run this again.")
+        else:
+            note("Out of memory. Lower the batch size, or the size of the network or the images.")
+    else:
+        return 0
+    return 1
+
+
+def _output(arguments: Sequence[str], train: Callable[..., Any]) -> Iterable[str]:
+    options = list(itertools.takewhile(lambda word: word != "--", arguments))
+    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(options) or "help" in options[
+        :1
+    ]:
+        return _help([word for word in options if word in COMMANDS][:1] or list(COMMANDS))
+    command, paths, typed = _parse(arguments, options)
+    flags = FLAGS.assigned(command) | typed
+    if command == "train":
+        return list(train(**flags).lines)
+    settings = for_use(flags, command)
+    if command == "eval":
+        return evaluate.evaluate(settings).lines(as_json=settings.json)
+    if command == "predict":
+        rows = predict.predict(settings, paths or [hyper_parameters.test_dir])
+        return (predict.json_lines if settings.json else predict.csv_lines)(rows)
+    return export.export(settings).lines()
+
+
+def _parse(arguments: Sequence[str], options: list[str]) -> tuple[str, list[str], dict[str, Any]]:
+    """Returns the command, predict's paths, and the flags that were typed."""
+    parser = Flags(Settings)
+    for word, following in itertools.pairwise(options):
+        name = word.lstrip("-")
+        is_switch = word != name and name in parser and parser[name].boolean
+        if is_switch and following.lower() in ("true", "false", "0", "1"):
+            raise UserError(f"{word} takes no separate value. Write {word}={following}.")
+    try:
+        command, *paths = parser(["cifar10_train.py", *arguments])[1:] or ["train"]
+    except absl_flags.UnrecognizedFlagError as error:
+        raise unknown_flag(error.flagname) from error
+    except absl_flags.Error as error:
+        raise UserError(f"Bad {error}") from error
+    if command not in COMMANDS:
+        raise UserError(f"There is no command {command}. Choose from {', '.join(COMMANDS)}.")
+    if paths and command != "predict":
+        raise UserError(f"Unexpected argument {paths[0]}. Only predict takes paths; see --help.")
+    return command, paths, {name: parser[name].value for name in parser if parser[name].present}
+
+
+def meaning(flag: Flag) -> str:
+    return f"{flag.help} It is {flag.limit.text}." if isinstance(flag.limit, OneOf) else flag.help
+
+
+def _help(commands: list[str]) -> Iterable[str]:
+    yield "Usage: python cifar10_train.py [COMMAND] [FLAGS]    (or cifar10-train, once installed)"
+    yield from ("", "Commands:")
+    for command in commands:
+        yield f"  {command + ' [PATH...]' * (command == 'predict'):19}{COMMANDS[command][0]}"
+    yield from ("", "Examples:")
+    for command in commands:
+        word = "" if command == "train" else f"{command} "
+        yield from (f"  python cifar10_train.py {word}{flags}" for flags in COMMANDS[command][1:])
+    flags = [(k, f) for k, f in FLAGS.declared.items() if set(f.commands.split()) & set(commands)]
+    for heading, section in itertools.groupby(flags, lambda item: item[1].heading):
+        yield from ("", f"{heading}:")
+        for name, flag in section:
+            takers = f"  [{flag.commands.replace(' ', ', ')}]" * (len(commands) > 1)
+            yield f"  --{name}={flag.default}{takers}"
+            yield from textwrap.wrap(
+                meaning(flag), 80, initial_indent=" " * 6, subsequent_indent=" " * 6
+            )

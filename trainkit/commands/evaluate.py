@@ -1,0 +1,149 @@
+"""The eval command."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyper_parameters import Settings
+from trainkit import metrics, plots
+from trainkit.console import note, printable, progress
+from trainkit.data import sources
+from trainkit.data.batches import index_batches, prefetched
+from trainkit.data.dataset import Images
+from trainkit.data.folder import Photos
+from trainkit.errors import UserError
+from trainkit.files import write_atomically
+from trainkit.model.classifier import load_for_use, open_for_use, with_data_of
+from trainkit.runs.checkpoint import Checkpoint
+from trainkit.settings import why_unused
+
+MISTAKES_SHOWN = 24
+
+
+class ScoredImages(NamedTuple):
+    images: Images
+    labels: np.ndarray  # As the model numbers its classes.
+    split: str
+    title: str
+
+
+class Evaluation(NamedTuple):
+    heading: str
+    scores: dict[str, Any]
+
+    def lines(self, *, as_json: bool) -> list[str]:
+        scores = self.scores
+        if as_json:
+            return json.dumps(scores, indent=2).split("\n")
+        ways = [f", with --{way}" for way in ("tta", "batch_statistics") if scores["settings"][way]]
+        per_class = {printable(name): error for name, error in scores["per_class_error"].items()}
+        width = max(12, *map(len, per_class))
+        return [
+            f"{self.heading}: {scores['images']:,} images ({scores['split']}){''.join(ways)}",
+            f"Checkpoint: {scores['checkpoint']}",
+            "",
+            f"{'top-1 error':{width}} {scores['top1_error']:8.2%}",
+            f"{'top-5 error':{width}} {scores['top5_error']:8.2%}",
+            f"{'loss':{width}} {scores['loss']:8.4f}",
+            "",
+            f"{'class':{width}} {'error':>8}",
+            *(f"{name:{width}} {error:8.2%}" for name, error in per_class.items()),
+        ]
+
+
+def evaluate(settings: Settings) -> Evaluation:
+    checkpoint = load_for_use(settings)
+    data = _images_to_score(settings, checkpoint)
+    with open_for_use(checkpoint, settings) as classifier:
+        if settings.output:
+            Path(settings.output).mkdir(parents=True, exist_ok=True)
+        answer = classifier.logits_with_tta if settings.tta else classifier.logits
+        batches = index_batches(np.arange(len(data.labels)), settings.test_batch_size)
+        loaded = prefetched(data.images.plain, batches)
+        shown = progress(loaded, total=len(batches), unit=" batches")
+        logits = np.concatenate([answer(batch) for batch in shown])
+
+    heading = f"{classifier.network.title} on {data.title}"
+    if settings.output:
+        _draw(Path(settings.output), logits, data, checkpoint.description.class_names, heading)
+    return Evaluation(heading, _scores(logits, data, checkpoint, settings))
+
+
+def _images_to_score(settings: Settings, checkpoint: Checkpoint) -> ScoredImages:
+    model, stored_dir = checkpoint.description, checkpoint.private.data_dir
+    trained_on = model.settings.get("dataset", "cifar10" if model.input_size == 32 else "folder")
+    dataset = settings.dataset if "dataset" in settings.given else trained_on
+    settings = dataclasses.replace(settings, dataset=dataset, image_size=model.input_size)
+    if dataset == trained_on:
+        settings = with_data_of(checkpoint, settings)
+
+    if "data_dir" in settings.given:
+        if reason := why_unused(settings, "data_dir"):
+            raise UserError(f"--data_dir is not used: {reason}. For photos, add --dataset=folder.")
+    elif dataset == "folder" and not (model.split and stored_dir):
+        raise UserError("Give --data_dir: the photos to score, with one folder for each class.")
+    elif dataset == "folder" and settings.data_dir != stored_dir:
+        raise UserError(f"The run's photos are not in {stored_dir}. Give --data_dir.")
+    if dataset != "folder" and model.input_size != 32:
+        raise UserError(f"This model takes photos of {model.input_size} px. Use --dataset=folder.")
+
+    data = sources.load(dataclasses.replace(settings, validation_size=0), model.split, scoring=True)
+    split = "test" if "test" in data.parts else next(iter(data.parts))
+    if isinstance(images := data.parts[split], Photos):
+        images = dataclasses.replace(images, crop_fraction=model.crop_fraction)
+    numbers = {name: number for number, name in enumerate(model.class_names)}
+    if unknown := [name for name in data.class_names if name not in numbers]:
+        raise UserError(
+            f"The data has the class {unknown[0]}, which the model does not know. "
+            "Give the --dataset and --data_dir that it was trained for."
+        )
+    labels = np.array([numbers[name] for name in data.class_names])[images.labels]
+    return ScoredImages(images, labels, split, data.title)
+
+
+def _scores(
+    logits: np.ndarray, data: ScoredImages, checkpoint: Checkpoint, settings: Settings
+) -> dict[str, Any]:
+    wrong, names = metrics.mistakes(logits, data.labels), checkpoint.description.class_names
+    return {
+        "top1_error": float(wrong.mean()),
+        "top5_error": float(metrics.mistakes(logits, data.labels, 5).mean()),
+        "loss": metrics.cross_entropy(logits, data.labels),
+        "images": len(wrong),
+        "per_class_error": {
+            names[label]: float(wrong[data.labels == label].mean())
+            for label in np.unique(data.labels)
+        },
+        "split": data.split,
+        "checkpoint": checkpoint.source,
+        "step": checkpoint.next_step - 1 if checkpoint.next_step else None,
+        "settings": {
+            **checkpoint.settings,
+            **checkpoint.description.architecture(),
+            "tta": settings.tta,
+            "batch_statistics": settings.batch_statistics,
+        },
+    }
+
+
+def _draw(
+    output: Path, logits: np.ndarray, data: ScoredImages, names: tuple[str, ...], heading: str
+) -> None:
+    predicted, confidence = logits.argmax(axis=1), metrics.log_softmax(logits).max(axis=1)
+    wrong = np.flatnonzero(metrics.mistakes(logits, data.labels))
+    shown = np.union1d(data.labels, predicted)
+    counts = np.zeros((len(shown), len(shown)), int)
+    np.add.at(counts, (shown.searchsorted(data.labels), shown.searchsorted(predicted)), 1)
+    title = f"{heading}: {len(wrong) / len(logits):.2%} error"
+    matrix = plots.confusion_matrix(counts, [names[label] for label in shown], title)
+    write_atomically(output / "confusion_matrix.png", matrix)
+
+    worst = wrong[np.argsort(-confidence[wrong])][:MISTAKES_SHOWN]
+    images = list(data.images.plain(worst)) if len(worst) else []
+    answers = [(names[data.labels[i]], names[predicted[i]], np.exp(confidence[i])) for i in worst]
+    sheet = plots.mistakes(images, answers, f"The most confident mistakes of {heading}")
+    write_atomically(output / "mistakes.png", sheet)
+    note(f"Wrote confusion_matrix.png and mistakes.png to {output}.")

@@ -1,0 +1,113 @@
+"""The predict command."""
+
+import csv
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hyper_parameters import Settings
+from trainkit import metrics
+from trainkit.console import note, printable
+from trainkit.data import images
+from trainkit.data.batches import prefetched
+from trainkit.errors import UserError
+from trainkit.model.classifier import Classifier, load_for_use, open_for_use
+from trainkit.runs.checkpoint import Description
+
+Decoded = tuple[Path, np.ndarray] | UserError
+
+
+class Prediction(NamedTuple):
+    path: str
+    label: str
+    probability: float
+
+
+def predict(settings: Settings, paths: Sequence[str]) -> Iterator[Prediction]:
+    """--top_k answers an image, as they come. If a file was unreadable, it ends in a UserError."""
+    classifier = open_for_use(load_for_use(settings), settings)
+    if not any(Path(path).exists() for path in paths):
+        raise UserError(f"{paths[0]} does not exist. Name the images or folders to classify.")
+    return _classify(classifier, _files(paths), settings)
+
+
+def _files(paths: Sequence[str]) -> Iterator[Path | UserError]:
+    for path in map(Path, paths):
+        if not path.is_dir():
+            yield path
+            continue
+        found = False
+        try:
+            for file in images.find_images(path):
+                found = True
+                yield file
+        except OSError as error:
+            yield UserError(f"{error.filename}: {error.strerror}.")
+        else:
+            if not found:
+                yield UserError(f"{path}: it holds no images.")
+
+
+def _decode(net: Description, file: Path | UserError) -> Decoded:
+    if isinstance(file, UserError):
+        return file
+    try:
+        return file, images.centre_crop(file, net.input_size, net.crop_fraction)
+    except UserError as error:
+        return UserError(str(error))  # Without the traceback, which would keep pixels alive.
+
+
+def _classify(
+    classifier: Classifier, files: Iterator[Path | UserError], settings: Settings
+) -> Iterator[Prediction]:
+    net, problems = classifier.description, 0
+    chunks = iter(lambda: list(itertools.islice(files, settings.test_batch_size)), [])
+    with classifier:
+        for chunk in prefetched(partial(images.in_parallel, partial(_decode, net)), chunks):
+            for problem in (item for item in chunk if isinstance(item, UserError)):
+                note(f"Cannot read {problem}")
+                problems += 1
+            if not (readable := [item for item in chunk if isinstance(item, tuple)]):
+                continue
+            paths, pixels = zip(*readable, strict=True)
+            probabilities = metrics.softmax(classifier.logits(np.stack(pixels)))
+            for path, answer in zip(paths, probabilities, strict=True):
+                for k in np.argsort(-answer, kind="stable")[: settings.top_k]:
+                    yield Prediction(str(path), net.class_names[k], round(float(answer[k]), 6))
+    if problems:
+        raise UserError(f"{problems:,} of the inputs could not be classified. See above.")
+
+
+def _looks_like_formula(text: str) -> bool:
+    return text.lstrip().startswith(("=", "+", "-", "@"))
+
+
+def csv_lines(rows: Iterable[Prediction]) -> Iterator[str]:
+    yield ",".join(Prediction._fields)
+    for row in rows:
+        path, label, line = printable(row.path), printable(row.label), io.StringIO()
+        # A spreadsheet would run these cells. With "./" the path still opens its file.
+        path = "./" + path if _looks_like_formula(path) else path
+        label = "'" + label if _looks_like_formula(label) else label
+        csv.writer(line, lineterminator="").writerow([path, label, f"{row.probability:.6f}"])
+        yield line.getvalue()
+
+
+def json_lines(rows: Iterable[Prediction]) -> Iterator[str]:
+    """The list is closed even if a file was unreadable."""
+    line, problem = "[", None
+    try:
+        for row in rows:
+            yield line + "," * (line != "[")
+            line = "  " + json.dumps(row._asdict())
+    except UserError as error:
+        problem = error
+    yield from (line, "]")
+    if problem:
+        raise problem

@@ -1,0 +1,61 @@
+"""The table of datasets. Training and eval both open theirs through it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from trainkit.data import cifar, folder, shapes
+from trainkit.data.cifar import LabelledImages
+from trainkit.data.dataset import Dataset, InMemory, Split
+from trainkit.errors import UserError
+
+if TYPE_CHECKING:
+    from hyper_parameters import Settings
+
+
+def _in_memory(
+    title: str, names: tuple[str, ...], train: LabelledImages, test: LabelledImages, held_out: int
+) -> Dataset:
+    digest = hashlib.sha256()
+    for array in (*train, *test):
+        digest.update(array.data)
+    images, labels = train
+    if (kept := len(labels) - held_out) < 1:
+        raise UserError(
+            f"--validation_size={held_out} leaves none of the {len(labels):,} training images."
+        )
+    parts = {"train": InMemory(images[:kept], labels[:kept]), "test": InMemory(*test)}
+    if held_out:
+        parts["validation"] = InMemory(images[kept:], labels[kept:])
+    return Dataset(title, names, parts, digest.hexdigest()[:16])
+
+
+def _cifar(which: cifar.Cifar, settings: Settings, split: Split, scoring: bool) -> Dataset:
+    train, test = cifar.read(which, settings.data_dir)
+    return _in_memory(which.title, which.class_names, train, test, settings.validation_size)
+
+
+def _shapes(settings: Settings, split: Split, scoring: bool) -> Dataset:
+    train, test = shapes.generate(6000, seed=0), shapes.generate(1000, seed=1)
+    return _in_memory("synthetic shapes", shapes.CLASS_NAMES, train, test, settings.validation_size)
+
+
+def _folder(settings: Settings, split: Split, scoring: bool) -> Dataset:
+    read = folder.load_for_scoring if scoring else folder.load
+    return read(settings.data_dir, settings.image_size, split)
+
+
+DATASETS: dict[str, Callable[[Settings, Split, bool], Dataset]] = {
+    "cifar10": partial(_cifar, cifar.CIFAR10),
+    "cifar100": partial(_cifar, cifar.CIFAR100),
+    "shapes": _shapes,
+    "folder": _folder,
+}
+
+
+def load(settings: Settings, split: Split, *, scoring: bool = False) -> Dataset:
+    """`split` is that of the weights in use. For `scoring`, one part may be all that is read."""
+    return DATASETS[settings.dataset](settings, split, scoring)

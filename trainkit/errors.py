@@ -1,0 +1,9 @@
+"""The one exception for a user's mistakes. A traceback is a bug."""
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. Commands print it as one message."""
+
+
+class WorkerLost(UserError):
+    """Another worker does not answer. TensorFlow's server cannot shut down after that."""

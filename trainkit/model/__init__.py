@@ -1,0 +1,1 @@
+"""A trained model in use: loading it, whoever wrote it, and running it."""

@@ -1,0 +1,77 @@
+"""The operations that networks share."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+from trainkit.runtime import tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """Where batch norm takes its mean and variance from.
+
+    batch: from the batch, and there are no moving statistics, as in the original ResNet.
+    update: from the batch, and tf.GraphKeys.UPDATE_OPS fold them into the moving statistics.
+    moving: from the moving statistics.
+    """
+
+    mode: Literal["batch", "update", "moving"]
+    # Slim's 0.9997 needs tens of thousands of steps to forget the initial values.
+    decay: float = 0.9
+    # If given, it takes each moving statistic and its change, and the caller makes the updates.
+    deferred: list[tuple[tf.Variable, tf.Tensor]] | None = None
+
+
+def conv2d(x: tf.Tensor, filters: tf.Tensor, stride: int = 1, padding: str = "SAME") -> tf.Tensor:
+    """Convolves in the precision of `x`. The stored weights stay float32."""
+    return tf.nn.conv2d(x, tf.cast(filters, x.dtype), [1, stride, stride, 1], padding)
+
+
+def batch_norm(
+    x: tf.Tensor, channels: int, statistics: Statistics, epsilon: float, fixed_gamma: float | None
+) -> tf.Tensor:
+    """Fused batch norm, with its variables in the current scope. Gamma is learnt unless fixed."""
+
+    def variable(name: str, value: float, **options: Any) -> tf.Variable:
+        return tf.get_variable(
+            name, [channels], tf.float32, tf.constant_initializer(value), **options
+        )
+
+    beta = variable("beta", 0)
+    gamma = variable("gamma", 1) if fixed_gamma is None else tf.fill([channels], fixed_gamma)
+    if statistics.mode == "batch":
+        return tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)[0]
+
+    # MEAN keeps the replicas' copies equal.
+    untrained = {"trainable": False, "aggregation": tf.VariableAggregation.MEAN}
+    moving = variable("moving_mean", 0, **untrained), variable("moving_variance", 1, **untrained)
+    is_frozen = not getattr(beta, "trainable", True)  # Then it keeps its statistics.
+    if statistics.mode == "moving" or is_frozen:
+        return tf.nn.fused_batch_norm(x, gamma, beta, *moving, epsilon, is_training=False)[0]
+
+    normalized, *measured = tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
+    for average, value in zip(moving, measured, strict=True):
+        change = (1 - statistics.decay) * (value - average)
+        if statistics.deferred is None:
+            tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(average.assign_add(change)))
+        else:
+            statistics.deferred.append((average, change))
+    return normalized
+
+
+def elu(x: tf.Tensor) -> tf.Tensor:
+    """tf.nn.elu, with a gradient that takes one pass over memory in place of three."""
+
+    @tf.custom_gradient
+    def activation(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        y = tf.nn.elu(x)
+        return y, lambda upstream: tf.raw_ops.EluGrad(gradients=upstream, outputs=y)
+
+    return activation(x)
+
+
+def l2_penalty(weight_decay: float) -> Any:
+    """A regularizer for tf.get_variable: weight_decay * sum(w**2) / 2."""
+    return (lambda weights: weight_decay * tf.nn.l2_loss(weights)) if weight_decay else None

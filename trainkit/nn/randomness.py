@@ -1,0 +1,61 @@
+"""Makes the random numbers of edited code a function of the seed and the step."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.random import mtrand
+
+from trainkit.errors import UserError
+from trainkit.runtime import tf
+
+_TWINS = {
+    "RandomUniform": "stateless_uniform",
+    "RandomStandardNormal": "stateless_normal",
+    "TruncatedNormal": "stateless_truncated_normal",
+}
+
+
+@contextlib.contextmanager
+def numpy_seeded(*seed: int) -> Iterator[None]:
+    """Seeds np.random and Python's random, and afterwards gives the caller's streams back."""
+    numpy_stream, python_stream = mtrand.get_bit_generator(), random.getstate()
+    mtrand.set_bit_generator(np.random.PCG64(seed))
+    random.seed(str(seed))
+    try:
+        yield
+    finally:
+        mtrand.set_bit_generator(numpy_stream)
+        random.setstate(python_stream)
+
+
+def dropout_off() -> Any:
+    """While this is open, every spelling of tf.nn.dropout passes its input on unchanged."""
+    from unittest import mock
+
+    return mock.patch("tensorflow.python.ops.nn_ops._dropout", lambda x, **unused: x)
+
+
+def make_stateless(ops: Sequence[tf.Operation], seed: tf.Tensor) -> None:
+    """Replaces the random ops among `ops`. They count their calls, which a resumed run cannot."""
+    kinds = ("Random", "Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal")
+    for index, op in enumerate(op for op in ops if op.type.startswith(kinds)):
+        own_seed = seed + tf.constant([0, (index + 1) << 32], tf.int64)
+        shape, *bounds = op.inputs
+        if op.type == "RandomUniformInt":
+            twin = tf.random.stateless_uniform(shape, own_seed, *bounds, op.outputs[0].dtype)
+        elif op.type in _TWINS:
+            twin = getattr(tf.random, _TWINS[op.type])(shape, own_seed, dtype=op.outputs[0].dtype)
+        else:
+            raise UserError(
+                f"{op.name} would draw other numbers after a resume. Use one of "
+                "tf.random.stateless_*, with the seed in mode.seed."
+            )
+        for consumer in op.outputs[0].consumers():
+            for place, tensor in enumerate(consumer.inputs):
+                if tensor is op.outputs[0]:
+                    consumer._update_input(place, twin)

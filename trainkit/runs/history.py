@@ -1,0 +1,65 @@
+"""The error curve and the running averages. They travel in the checkpoint, with the weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainkit.nn.weights import Arrays
+from trainkit.runs.checkpoint import NEXT_STEP
+
+_ROWS, _AVERAGES = "progress/errors", "progress/averages"
+_AVERAGED = ("train_loss", "train_top1_error", "val_loss", "val_top1_error")
+_VALIDATION_DECAY = 0.95
+
+
+class Row(NamedTuple):
+    step: int
+    train_error: float
+    validation_error: float
+
+
+def rows_of(state: Arrays) -> list[Row]:
+    return [Row(int(step), float(train), float(held)) for step, train, held in state.get(_ROWS, ())]
+
+
+class History:
+    def __init__(self, state: Arrays, train_decay: float) -> None:
+        # A finished run's closing row is left out, so an extended run equals a longer one.
+        self.rows = [row for row in rows_of(state) if row.step < state[NEXT_STEP]]
+        self.averages = {
+            name: float(value)
+            for name, value in zip(_AVERAGED, state.get(_AVERAGES, ()), strict=False)
+        }
+        self._train_decay = train_decay
+
+    def add_step(self, step: int, loss: float, error: float) -> None:
+        self._blend(self.averages, step, self._train_decay, train_loss=loss, train_top1_error=error)
+
+    def add_row(
+        self, step: int, train_error: float, loss: float, error: float, *, closing: bool
+    ) -> dict[str, float]:
+        """Adds a validation. Returns the four averages, by their tags in TensorBoard."""
+        averages = dict(self.averages) if closing else self.averages
+        self._blend(
+            averages, len(self.rows), _VALIDATION_DECAY, val_loss=loss, val_top1_error=error
+        )
+        self.rows.append(Row(step, train_error, error))
+        return {f"{name}_avg": value for name, value in averages.items()}
+
+    @staticmethod
+    def _blend(averages: dict[str, float], count: int, decay: float, **values: float) -> None:
+        decay = min(decay, (1 + count) / (10 + count))  # As tf.train.ExponentialMovingAverage.
+        for name, value in values.items():
+            averages[name] = decay * averages.get(name, value) + (1 - decay) * value
+
+    def arrays(self) -> Arrays:
+        averages = [self.averages[name] for name in _AVERAGED if name in self.averages]
+        return {_ROWS: np.reshape(self.rows, (-1, 3)), _AVERAGES: np.array(averages)}
+
+    def csv_line(self, index: int) -> str:
+        step, train_error, validation_error = self.rows[index]
+        return f"{index},{step},{train_error:.8g},{validation_error:.8g}\n"
+
+    def csv(self) -> str:
+        lines = map(self.csv_line, range(len(self.rows)))
+        return ",step,train_error,validation_error\n" + "".join(lines)

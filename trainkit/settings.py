@@ -1,0 +1,201 @@
+"""From the defaults, the tables and the flags to one checked Settings."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hyper_parameters import FLAGS, MODEL_DEFAULTS, PHOTO_DEFAULTS, RECIPES, Settings
+from trainkit.errors import UserError
+from trainkit.nn.network import is_users, look_up
+from trainkit.training.schedules import rate_depends_on
+
+Values = Mapping[str, Any]
+
+_DECAY_STEPS = ("decay_step0", "decay_step1")
+_LENGTHS = {"epochs", "train_steps"}
+_NETWORK_SIZES = {
+    "num_residual_blocks": "the ResNet's",
+    "width": "the ResNet's",
+    "depth_multiplier": "Inception's",
+}
+# A flag of one command, and the flag that does its job in the others.
+_COUNTERPARTS = {
+    "ckpt_path": "--test_ckpt_path",
+    "init_from": "--test_ckpt_path",
+    "test_ckpt_path": "--init_from, or --is_use_ckpt with --ckpt_path",
+    "train_batch_size": "--test_batch_size",
+    "validation_batch_size": "--test_batch_size",
+    "test_batch_size": "--validation_batch_size",
+}
+
+
+def for_use(flags: Values, command: str) -> Settings:
+    """The settings of eval, predict or export. What is left, the checkpoint decides."""
+    given = _checked(flags, command)
+    return Settings(**_defaults(command) | given, given=given.keys())
+
+
+def resolve(flags: Values, kept: Sequence[Values] = (), repeated: Values | None = None) -> Settings:
+    """The settings of a training run.
+
+    A checkpoint can add two things: `kept` values, which beat the tables, and the `repeated`
+    flags of an earlier command, which count as given.
+    """
+    defaults, given = _defaults("train"), _checked(flags, "train")
+    superseded = _LENGTHS if _LENGTHS & given.keys() else ()
+    given = {k: v for k, v in _remembered(repeated or {}).items() if k not in superseded} | given
+    kept = [_remembered(layer) for layer in kept]
+    tables = _tables(defaults, _merged(*kept, given))
+
+    values, written_for = dict(defaults), dict[str, Values]()
+    for layer in (*tables, *kept, given):
+        if layer.get("epochs"):  # Decay steps from earlier layers keep their place in the run.
+            written_for = {name: dict(values) for name in _DECAY_STEPS} | written_for
+        elif _LENGTHS & layer.keys():
+            written_for, values["epochs"] = {}, 0.0
+        written_for = {name: run for name, run in written_for.items() if name not in layer}
+        values |= layer
+    if values["dataset"] == "folder":
+        values["padding_size"] = 0
+
+    def changed_by(layers: Sequence[Values], before: Values, later: Values) -> list[str]:
+        new, beaten = _merged(*layers), {*later, *(_LENGTHS if _LENGTHS & later.keys() else ())}
+        return [k for k in new if k not in beaten and values[k] == new[k] != before[k]]
+
+    return Settings(
+        **values,
+        given=given.keys(),
+        from_tables=changed_by(tables, defaults, _merged(*kept, given)),
+        from_checkpoint=changed_by(kept, _merged(defaults, *tables), given),
+        written_for=written_for,
+    )
+
+
+def _tables(defaults: Values, later: Values) -> list[Values]:
+    """What the data, the model and the recipe change, in that order."""
+    name = later.get("recipe", defaults["recipe"])
+    recipe, recipe_on_photos = _table(RECIPES[name], f"the recipe {name}")
+    chosen = _merged(defaults, recipe, later)
+    model, model_on_photos = _table(MODEL_DEFAULTS.get(chosen["model"], {}), "MODEL_DEFAULTS")
+    tables = [model, recipe]
+    if chosen["dataset"] == "folder":
+        photos = _checked(PHOTO_DEFAULTS, "train", "PHOTO_DEFAULTS")
+        tables = [photos, model, model_on_photos, recipe, recipe_on_photos]
+    network = look_up(chosen["model"], _merged(defaults, *tables, later)["variant"])
+    own = {name: value for name, value in network.own_defaults().items() if name in defaults}
+    return [_checked(own, "train", network.__name__), *tables]
+
+
+def _table(table: Values, origin: str) -> tuple[Values, Values]:
+    always = {name: value for name, value in table.items() if name != "on_photos"}
+    if "recipe" in table:
+        raise UserError(f"In {origin}: to build on another, write **RECIPES['name'] in its place.")
+    return _checked(always, "train", origin), _checked(table.get("on_photos", {}), "train", origin)
+
+
+def _merged(*layers: Values) -> dict[str, Any]:
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+def _defaults(command: str) -> dict[str, Any]:
+    flags = FLAGS.of_command(command).items()
+    return {k: _value(k, f.default, f"In hyper_parameters.py, the default {k}") for k, f in flags}
+
+
+def _remembered(stored: Values) -> dict[str, Any]:
+    """Without the flags that are gone, and without a module that only a checkpoint names."""
+    known = {name: value for name, value in stored.items() if name in FLAGS.of_command("train")}
+    if is_users(known.get("model", "")):
+        del known["model"]
+    return {name: _value(name, value, f"The run's {name}") for name, value in known.items()}
+
+
+def _checked(values: Values, command: str, origin: str = "") -> dict[str, Any]:
+    prefix = f"In {origin}, " if origin else "--"
+    for name in values:
+        if name not in FLAGS.declared:
+            raise unknown_flag(name, origin)
+        if command not in (commands := FLAGS.declared[name].commands.split()):
+            other = _COUNTERPARTS.get(name)
+            advice = f" For {command}, use {other}." if other and command != "export" else ""
+            raise UserError(f"{prefix}{name} is for {', '.join(commands)}, not {command}.{advice}")
+    if values.get("epochs") and "train_steps" in values:
+        raise UserError(f"{prefix}train_steps and epochs both set the length; give one of the two.")
+    return {name: _value(name, value, prefix + name) for name, value in values.items()}
+
+
+def unknown_flag(name: str, origin: str = "") -> UserError:
+    similar = difflib.get_close_matches(name, FLAGS.declared, n=1)
+    advice = f"Did you mean --{similar[0]}?" if similar else "See --help."
+    return UserError(f"There is no flag --{name}{origin and f', but {origin} sets it'}. {advice}")
+
+
+def _value(name: str, value: Any, subject: str) -> Any:
+    """Takes NumPy's numbers and paths too, which a sweep is likely to give."""
+    usage = FLAGS.declared[name]
+    value = value.item() if isinstance(value, np.generic) else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and (usage.kind is float or (usage.kind is int and value % 1 == 0)):
+        value = usage.kind(value)
+    if type(value) is not usage.kind:
+        raise UserError(f"{subject} cannot be {value!r}: its type is {usage.kind.__name__}.")
+    if usage.limit and not usage.limit.allows(value):
+        raise UserError(f"{subject} must be {usage.limit.text}, but it is {value!r}.")
+    return value
+
+
+def in_steps(settings: Settings, epoch_size: int, batch_size: int) -> Settings:
+    """Turns `epochs` into train_steps, and moves the decay steps that go with it."""
+
+    def length(epochs: float, batch_size: int, train_steps: int) -> int:
+        return math.ceil(epochs * epoch_size / batch_size) if epochs else train_steps
+
+    steps = length(settings.epochs, batch_size, settings.train_steps)
+    moved = {
+        name: run[name]
+        * steps
+        // length(run["epochs"], run["train_batch_size"], run["train_steps"])
+        for name, run in settings.written_for.items()
+    }
+    return dataclasses.replace(settings, train_steps=steps, **moved)
+
+
+def trains_head_only(settings: Settings) -> bool:
+    return settings.freeze_body and not settings.unfreeze_from
+
+
+def why_unused(settings: Settings, name: str) -> str | None:
+    """Says why training with these settings would ignore one of them, if it would."""
+    model, on_photos = settings.model, settings.dataset == "folder"
+    if name in _NETWORK_SIZES and name not in look_up(model, settings.variant).field_names():
+        return f"it is {_NETWORK_SIZES[name]}, and {model} has no such field"
+    if name == "variant" and is_users(model):
+        return f"{model} names the class already"
+    if name in ("lr_decay_factor", *_DECAY_STEPS) and name not in rate_depends_on(settings):
+        return f"the schedule is {settings.schedule}, which has no decay steps"
+    if name == "unfreeze_from" and not settings.freeze_body:
+        return "it needs --recipe=finetune, or --freeze_body"
+    if name == "ckpt_path" and not settings.is_use_ckpt:
+        return "add --is_use_ckpt to continue from it, or use --init_from for its weights alone"
+    if name == "data_dir" and settings.dataset == "shapes":
+        return "--dataset=shapes is generated"
+    if name == "validation_size" and on_photos:
+        return "a folder validates on its val/ folder, or else on a fifth of each class"
+    if name == "padding_size" and on_photos:
+        return "photos get random resized crops"
+    if name in ("padding_size", "augmentation", "small_images") and trains_head_only(settings):
+        return "a frozen body sees each image once, as it is, unless you add --unfreeze_from"
+    return None
+
+
+def used(settings: Settings) -> dict[str, Any]:
+    """The settings that a training run uses, which are the ones that it records."""
+    names = [name for name in FLAGS.of_command("train") if not why_unused(settings, name)]
+    return {name: getattr(settings, name) for name in names}

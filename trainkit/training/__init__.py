@@ -1,0 +1,1 @@
+"""From flags to a first state; schedules, optimisers, devices and workers."""

@@ -1,0 +1,121 @@
+"""Guards against edits of Train, or of the augmentation, that would run and be wrong."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import cifar10_input
+from hyper_parameters import Settings
+from trainkit.console import note
+from trainkit.data.batches import Batch, Step
+from trainkit.data.dataset import InMemory
+from trainkit.errors import UserError
+from trainkit.model.classifier import whitens
+from trainkit.nn.behaviour import fixed_images
+from trainkit.nn.network import Network
+from trainkit.runtime import tf
+from trainkit.settings import trains_head_only
+from trainkit.training.cluster import Cluster
+from trainkit.training.optimizers import APPLIED
+
+CALLED = ("generate_augment_train_batch", "loss", "train_operation")
+_NOT_CALLED = {
+    "placeholders": "build_train_validation_graph makes them",
+    "generate_vali_batch": "use --validation_batch_size, or override validate",
+    "validation_op": "override validate",
+    "full_validation": "use --is_full_validation, or override validate",
+}
+
+
+def overridden(trainer: Any, base: type) -> list[str]:
+    """Which of the original's methods a subclass replaces. Refuses those that would never run."""
+    for name, replacement in _NOT_CALLED.items():
+        if hasattr(trainer, name):
+            raise UserError(f"The loop never calls {type(trainer).__name__}.{name}: {replacement}.")
+    return [n for n in CALLED if getattr(getattr(trainer, n), "__func__", 0) is not vars(base)[n]]
+
+
+def digests(trainer: Any, names: list[str]) -> dict[str, str]:
+    """What a run remembers of the code, so that it does not silently continue with another."""
+    texts = {f"Train.{name}": _source(getattr(trainer, name)).encode() for name in names}
+    with Step(0, 0).drawing():
+        images = cifar10_input.TrainData(InMemory(fixed_images(32, 24), np.zeros(24)), 2)[:]
+        augmented = cifar10_input.random_crop_and_flip(images, 2)
+        numbers = np.append(augmented, np.multiply(cifar10_input.random_photo_crop(), 100))
+    texts["the augmentation in cifar10_input.py"] = np.rint(numbers).astype(np.int64).tobytes()
+    return {name: hashlib.sha256(text).hexdigest()[:16] for name, text in texts.items()}
+
+
+def _source(method: Any) -> str:
+    """Without comments and layout."""
+    try:
+        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(method))))
+    except (OSError, TypeError, SyntaxError):  # It was typed at a prompt.
+        return ""
+
+
+def check_graph(names: list[str], settings: Settings, rate: tf.Tensor, cluster: Cluster) -> None:
+    """Refuses a setting that would be announced, and that the graph as it was built ignores."""
+    if "generate_augment_train_batch" in names and trains_head_only(settings):
+        raise UserError(
+            "A frozen body sees each image once, as it is, so your generate_augment_train_batch "
+            "would never run. Add --unfreeze_from."
+        )
+    if settings.precision not in ("auto", cluster.arithmetic()):
+        raise UserError(
+            f"--precision={settings.precision} would have no effect: the network's body must "
+            "begin with tf.cast(images, mode.dtype)."
+        )
+    if not rate.graph.get_collection(APPLIED) and "optimizer" in (
+        *settings.given,
+        *settings.from_tables,
+    ):
+        raise UserError(
+            f"Your train_operation replaces optimizer={settings.optimizer}, for which the other "
+            "settings were chosen. Leave that out, and the recipe that sets it."
+        )
+    if not rate.consumers():
+        note("Your train_operation ignores self.lr_placeholder, and so --init_lr and its schedule.")
+
+
+@contextlib.contextmanager
+def explaining(settings: Settings, size: int, dtype: str) -> Iterator[None]:
+    """The network has been built once already, in float32 and at its full size."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        cause = str(error).strip().split("\n")[0]
+        if size != settings.image_size:
+            way_on = f"images of {size} px ({cause}). Add --small_images=, with nothing after it"
+        elif dtype != "float32":
+            way_on = f"{dtype} ({cause}). Use tf.cast(weight, x.dtype), or add --precision=float32"
+        else:
+            raise
+        raise UserError(f"This network cannot be trained on {way_on}.") from error
+
+
+def checked(batch: Any, shape: list[int], network: Network, *, thoroughly: bool) -> Batch:
+    """What generate_augment_train_batch has returned, if it can be trained on."""
+    images, labels = np.asarray(batch[0], np.float32), np.asarray(batch[1])
+    subject = "generate_augment_train_batch must return"
+    if list(images.shape) != shape or list(labels.shape) != shape[:1]:
+        raise UserError(
+            f"{subject} images of shape {shape} and one class number for each, but the shapes are "
+            f"{list(images.shape)} and {list(labels.shape)}."
+        )
+    if not np.isin(labels, np.arange(network.num_classes)).all():
+        raise UserError(f"{subject} whole labels from 0 to {network.num_classes - 1}.")
+    if thoroughly and images.std() < 2 and (images % 1).any() and not whitens(network):
+        raise UserError(
+            f"{subject} pixels of 0 to 255, but these look normalised. {network.title} normalises "
+            "them itself."
+        )
+    return Batch(images, labels)

@@ -1,0 +1,245 @@
+"""From flags to all that is settled before the first step: settings, data and first weights."""
+
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hyper_parameters import FLAGS, Settings
+from trainkit.console import note
+from trainkit.data import sources
+from trainkit.data.dataset import Dataset, split_of
+from trainkit.errors import UserError
+from trainkit.flags import PATH
+from trainkit.model import classifier, loading
+from trainkit.nn import weights
+from trainkit.nn.network import Network, look_up
+from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays, Weight
+from trainkit.runs.checkpoint import Checkpoint, Description, Private, as_stored
+from trainkit.runs.run import Run
+from trainkit.settings import in_steps, resolve, used, why_unused
+from trainkit.training import resume
+from trainkit.training.cluster import Cluster
+
+# Besides those that affect the result, these must match for workers to keep in step.
+_SHARED_SETTINGS = ("train_steps", "report_freq", "is_full_validation", "validation_batch_size")
+
+Flags = Mapping[str, Any]
+CodeDigests = Callable[[], dict[str, str]]
+
+
+class Start(NamedTuple):
+    settings: Settings
+    dataset: Dataset
+    declared: dict[str, Weight]
+    first: Checkpoint  # Its source is empty, unless the run continues.
+
+
+@contextlib.contextmanager
+def opened(flags: Flags, code: CodeDigests) -> Iterator[tuple[Start, Cluster, Run]]:
+    """The chief, which alone has the run's folder, decides. The other workers check that."""
+    settings = resolve(flags)
+    with Cluster(settings) as cluster, contextlib.ExitStack() as stack:
+        with cluster.together():
+            run = stack.enter_context(Run(settings.version, writes=cluster.is_chief))
+            start = _decide(flags, code, run, cluster.num_replicas) if cluster.is_chief else None
+        first = cluster.from_chief(start and start.first)
+        with cluster.together():
+            start = start or _follow(flags, code, first)
+        with FLAGS.showing(vars(start.settings)):
+            yield start, cluster, run
+
+
+def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
+    settings = resolve(flags)
+    earlier, origin = resume.checkpoint_to_continue(settings, run)
+    source, kept = None, list[dict[str, Any]]()
+    if earlier:
+        settings, kept = _continuing(flags, earlier), earlier.description.kept
+    elif settings.init_from:
+        source = loading.load(settings.init_from, settings.model)
+        kept = [source.description.architecture()]
+        settings = resolve(flags, kept)
+
+    with FLAGS.showing(vars(settings)):
+        digests, network = code(), _network(settings)
+        if earlier:
+            resume.check_architecture(earlier, settings, network, resume.new_run_advice(run))
+            resume.check_settings(earlier, settings, digests, run)
+        if source:
+            resume.check_architecture(source, settings, network, "--init_from decides that.")
+        _refuse_unusable(settings, replicas, is_new=not earlier)
+        network.check(settings)
+
+        previous = earlier or source
+        dataset = sources.load(settings, previous.description.split if previous else {})
+        network = _network(settings, len(dataset.class_names))
+        declared = weights.declare(network, settings.seed)
+        if earlier:
+            resume.check_data(earlier, dataset, settings, run)
+            arrays = _continued(earlier, declared, dataset, replicas)
+        elif source:
+            arrays = _taken_from(source, network, declared, dataset, settings.seed)
+        else:
+            arrays = weights.fresh(declared, settings.seed) | network.weights_from_data(
+                dataset.train
+            )
+
+    batch_size = (earlier.settings if earlier else {}).get("train_batch_size")
+    epoch = [len(dataset.train.labels), batch_size or settings.train_batch_size]
+    epoch = (earlier and earlier.description.epoch) or epoch
+    settings = in_steps(settings, *epoch)
+    recorded = _recorded(settings, declared)
+    paths = {k: recorded.pop(k) for k in list(recorded) if _is_private(k, recorded[k])}
+    description = Description(
+        settings.model,
+        settings.variant,
+        as_stored(vars(network)),
+        dataset.class_names,
+        dataset.input_size,
+        dataset.crop_fraction,
+        {name: weight.part for name, weight in declared.items()},
+        settings=recorded,
+        given=list(settings.given),
+        kept=kept,
+        code=digests,
+        epoch=epoch,
+        fingerprint=dataset.fingerprint,
+        split=split_of(dataset.photos),
+        replicas=replicas,
+        run_id=(earlier and earlier.description.run_id) or uuid.uuid4().hex,
+        origin=origin,
+    )
+    data_dir = str(Path(paths["data_dir"]).expanduser().absolute()) if "data_dir" in paths else ""
+    continues, state = (earlier.source, earlier.state) if earlier else ("", {})
+    private = Private(paths, data_dir, dataset.photos)
+    return Start(
+        settings, dataset, declared, Checkpoint(continues, description, arrays, state, private)
+    )
+
+
+def _follow(flags: Flags, code: CodeDigests, first: Checkpoint) -> Start:
+    settings = _continuing(flags, first)
+    with FLAGS.showing(vars(settings)):
+        changes = resume.differences(first, settings).items()
+        matter = [
+            t for k, t in changes if FLAGS.declared[k].affects_result or k in _SHARED_SETTINGS
+        ]
+        if matter := matter or resume.code_differences(first, code()):
+            raise UserError(f"Workers must have the chief's settings, but here {matter[0]}.")
+        dataset = sources.load(settings, first.description.split)
+        if dataset.fingerprint != first.description.fingerprint:
+            raise UserError(f"The data in {settings.data_dir} differs from the chief's.")
+        return Start(settings, dataset, weights.declare(first.description.network()), first)
+
+
+def _continuing(flags: Flags, earlier: Checkpoint) -> Settings:
+    repeated = resume.repeated_flags(earlier) if resolve(flags).is_use_ckpt else {}
+    settings = resolve(flags, earlier.description.kept, repeated)
+    # An edited default names new data. Otherwise it is where it was, wherever we stand now.
+    typed = earlier.settings.get("data_dir")
+    if "data_dir" in earlier.description.given or settings.data_dir == typed:
+        found = classifier.with_data_of(earlier, settings)
+        settings = settings if _same_place(found.data_dir, settings.data_dir) else found
+    return in_steps(settings, *earlier.description.epoch) if earlier.description.epoch else settings
+
+
+def _same_place(first: str, second: str) -> bool:
+    return Path(first).expanduser().absolute() == Path(second).expanduser().absolute()
+
+
+def _network(settings: Settings, num_classes: int = 10) -> Network:
+    kind = look_up(settings.model, settings.variant)
+    fields = {
+        name: getattr(settings, name) for name in kind.field_names() if name in FLAGS.declared
+    }
+    try:
+        as_stored(vars(network := kind(num_classes=num_classes, **fields)))
+    except TypeError as error:
+        raise UserError(
+            f"Each field of {kind.__name__} must be a setting or have a default, and must be a "
+            f"number, a string or a tuple of them: {error}."
+        ) from error
+    return network
+
+
+def _refuse_unusable(settings: Settings, replicas: int, *, is_new: bool) -> None:
+    for name in settings.given:
+        if reason := why_unused(settings, name):
+            raise UserError(f"--{name} would have no effect: {reason}.")
+    if settings.freeze_body and not settings.init_from and is_new:
+        raise UserError("A frozen body needs weights to start from. Give --init_from.")
+    if (batch_size := settings.train_batch_size) % replicas:
+        raise UserError(f"{replicas} replicas cannot share --train_batch_size={batch_size} evenly.")
+
+
+def _recorded(settings: Settings, declared: Mapping[str, Weight]) -> dict[str, Any]:
+    recorded = used(settings)
+    if settings.weight_decay and not any(weight.decays for weight in declared.values()):
+        cause = "no weight has a regularizer. Make weights with resnet.create_variables"
+        if "weight_decay" in (*settings.given, *settings.from_tables):
+            raise UserError(f"--weight_decay would have no effect: {cause}.")
+        note(f"There is no weight decay, as {cause} to get it.")
+        del recorded["weight_decay"]
+    return recorded
+
+
+def _is_private(name: str, value: Any) -> bool:
+    return FLAGS.declared[name].limit is PATH and bool(value) and value[:11] != "pretrained:"
+
+
+def _continued(
+    earlier: Checkpoint, declared: Mapping[str, Weight], dataset: Dataset, replicas: int
+) -> Arrays:
+    classifier.require_weights(earlier, declared, BODY, AUXILIARY, HEAD)
+    classifier.require_same_behaviour(earlier)
+    if earlier.description.lacks_statistics:
+        earlier = classifier.with_statistics(earlier, dataset)
+    if (before := earlier.description.replicas) != replicas:
+        note(
+            f"The run had {before} replica(s) and now has {replicas}. Batch norm works per "
+            "replica, so the result will not be bit-identical to that of an unchanged run."
+        )
+    return earlier.weights
+
+
+def _taken_from(
+    source: Checkpoint,
+    network: Network,
+    declared: Mapping[str, Weight],
+    dataset: Dataset,
+    seed: int,
+) -> Arrays:
+    """The weights of --init_from, with fresh heads where its own do not suit."""
+    classifier.require_weights(source, declared, BODY)
+    if source.description.behaviour:
+        classifier.require_weights(source, weights.declare(source.description.network()), HEAD)
+        classifier.require_same_behaviour(source)
+    note(f"Starting from the weights of {source.source}.")
+    arrays = source.part(BODY)
+    for part, title in ((HEAD, "The head"), (AUXILIARY, "The auxiliary head")):
+        wanted = {name: weight for name, weight in declared.items() if weight.part == part}
+        offered, is_resized = (
+            source.part(part),
+            source.description.fields["image_size"] != network.image_size,
+        )
+        if not offered:
+            cause = "those weights have none"
+        elif source.description.class_names != dataset.class_names:
+            cause = "the classes differ"
+        elif is_resized and any(weights.mismatches(offered, wanted)):
+            cause = "the image size differs"
+        else:
+            classifier.require_weights(source, declared, part)
+            arrays |= offered
+            continue
+        if wanted:
+            note(f"{title} starts afresh: {cause}.")
+            arrays |= weights.fresh(wanted, seed)
+    if source.description.lacks_statistics:
+        sizes = {"fields": vars(network), "input_size": dataset.input_size}
+        description = dataclasses.replace(source.description, **sizes)  # type: ignore[arg-type]
+        arrays = classifier.with_statistics(Checkpoint("", description, arrays), dataset).weights
+    return arrays

@@ -1,0 +1,151 @@
+"""The weights as variables of the training graph, and the copy of the network that validates."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from trainkit import metrics
+from trainkit.console import listing, note, progress
+from trainkit.data.batches import index_batches, prefetched, validation_sample
+from trainkit.data.dataset import Dataset, Images, InMemory
+from trainkit.errors import UserError
+from trainkit.nn import behaviour, weights
+from trainkit.nn.network import Mode, Outputs
+from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
+from trainkit.runtime import tf
+from trainkit.settings import trains_head_only
+from trainkit.training.cluster import Cluster
+from trainkit.training.start import Start
+
+
+class Variables:
+    """Create it in the strategy's scope, before anything else can take its names."""
+
+    def __init__(self, start: Start, cluster: Cluster) -> None:
+        self._start, self._cluster = start, cluster
+        self.network, trained = start.first.description.network(), _trained_names(start)
+        self.global_step = _variable(NEXT_STEP, (), tf.int64, trainable=False)
+        self._weights = {
+            name: _variable(name, weight.shape, weight.dtype, name in trained)
+            for name, weight in start.declared.items()
+        }
+
+    def placeholder(self, batch_size: int | None = None) -> tf.Tensor:
+        size = self._start.dataset.input_size
+        return tf.placeholder(tf.float32, [batch_size, size, size, 3], "images")
+
+    def build(self, images: tf.Tensor, mode: Mode, size: int | None = None) -> Outputs:
+        prepared = self.network.prepare(images, size)
+        return weights.build(self.network, prepared, mode, self._supply)
+
+    def _supply(self, name: str, asked: weights.Weight) -> tf.Variable:
+        if name not in self._weights or self._weights[name].shape != asked.shape:
+            raise ValueError(f"{name} would need the shape {list(asked.shape)}")
+        return self._weights[name]
+
+    def build_validation(self) -> None:
+        with tf.name_scope("validation"):
+            self._input = self._images = self.placeholder()
+            self.outputs = self.build(self._images, Mode())
+
+    def _others(self) -> dict[str, tf.Variable]:
+        """The optimiser's state, and whatever else train_operation has made."""
+        ours = {id(variable) for variable in self._weights.values()}
+        return {v.op.name: v for v in tf.global_variables() if id(v) not in ours}
+
+    def initialize(self) -> None:
+        """Sets every variable, on every local replica."""
+        first, feeds, assignments, new = self._start.first, {}, [], {}
+        arrays = first.weights | first.state
+        for name, variable in (self._weights | self._others()).items():
+            if name not in arrays:
+                new[name] = variable.initializer
+                continue
+            value = tf.placeholder(variable.dtype, variable.shape)
+            feeds[value] = arrays[name]
+            assignments.append(variable.assign(value, read_value=False))
+        self._cluster.session.run(assignments, feeds)
+        self._cluster.run(new, {})
+        if new and first.source:
+            note(f"The checkpoint lacks some of the optimiser's state: {listing(new, 3)}.")
+        if behaviour.differs(self._observe()[:1], self._observe(count=1)):
+            raise UserError(
+                f"In evaluation, {self.network.title}'s answer for an image depends on chance, or "
+                "on the rest of the batch. Normalise with resnet.batch_normalization_layer, and "
+                "draw random numbers only if resnet.current_mode().training."
+            )
+
+    def _observe(self, count: int = 3) -> list[list[float]]:
+        def answer(images: np.ndarray) -> np.ndarray:
+            return self._cluster.session.run(self.outputs.logits, {self._images: images})
+
+        return behaviour.observe(answer, self._start.dataset.input_size, count)
+
+    def checkpoint(self) -> Checkpoint:
+        """The variables as they are now."""
+        arrays, state = self._cluster.session.run([self._weights, self._others()])
+        arrays, state = tf.nest.map_structure(np.asarray, (arrays, state))
+        first = self._start.first
+        description = dataclasses.replace(first.description, behaviour=self._observe())
+        return dataclasses.replace(first, description=description, weights=arrays, state=state)
+
+    def as_features(self, dataset: Dataset) -> Dataset:
+        """Passes each image through the frozen body. From then on, validation takes features."""
+        note("Passing each image through the frozen body, once.")
+        images = {"train": dataset.train, dataset.validation_name: dataset.validation}
+        parts = {
+            k: InMemory(self._run(self.outputs.features, v), v.labels) for k, v in images.items()
+        }
+        self._input = self.outputs.features  # A session skips all that lies before a fed tensor.
+        return dataclasses.replace(dataset, parts=parts)
+
+    def validate(self, images: Images, step: int, *, full: bool) -> metrics.Score:
+        settings, labels = self._start.settings, images.labels
+        size = len(labels) if full else settings.validation_batch_size
+        indices = np.sort(validation_sample(len(labels), size, settings.seed, step))
+        logits, labels = self._run(self.outputs.logits, images, indices), labels[indices]
+        error = float(metrics.mistakes(logits, labels).mean())
+        return metrics.Score(metrics.cross_entropy(logits, labels), error, full)
+
+    def _run(
+        self, output: tf.Tensor, images: Images, indices: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Computes `output` for the given images, or for all. Each worker takes its share."""
+        cluster = self._cluster
+        indices = np.arange(len(images.labels)) if indices is None else indices
+        results = np.zeros([len(indices), *output.shape[1:]], np.float32)
+        mine = np.arange(cluster.worker, len(indices), cluster.num_workers)
+        batches = index_batches(mine, self._start.settings.validation_batch_size)
+        loaded = prefetched(lambda rows: images.plain(indices[rows]), batches)
+        for rows, batch in zip(progress(batches, delay=2, unit=" batches"), loaded, strict=True):
+            results[rows] = cluster.session.run(output, {self._input: batch})
+        return cluster.merge(results)
+
+
+def _variable(name: str, shape: tuple[int, ...], dtype: tf.DType, trainable: bool) -> tf.Variable:
+    # If replicas assign to it themselves, their copies stay equal.
+    agreed = (
+        tf.VariableAggregation.MEAN
+        if dtype.is_floating
+        else tf.VariableAggregation.ONLY_FIRST_REPLICA
+    )
+    zeros = tf.zeros_initializer()
+    return tf.get_variable(name, shape, dtype, zeros, trainable=trainable, aggregation=agreed)
+
+
+def _trained_names(start: Start) -> list[str]:
+    settings = start.settings
+    trainable = {name: weight for name, weight in start.declared.items() if weight.trainable}
+    if not settings.freeze_body:
+        return list(trainable)
+    if trains_head_only(settings):
+        return [name for name, weight in trainable.items() if weight.part == weights.HEAD]
+    layers = [weight.layer for weight in trainable.values()]
+    if settings.unfreeze_from not in layers:
+        raise UserError(
+            f"--unfreeze_from={settings.unfreeze_from} names no end point with weights. "
+            f"Choose from {', '.join(dict.fromkeys(layers))}."
+        )
+    return list(trainable)[layers.index(settings.unfreeze_from) :]
