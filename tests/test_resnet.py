@@ -248,9 +248,8 @@ def test_logits_and_three_updates_equal_the_originals_on_seeded_weights(
     monkeypatch.setattr(cifar10_input, "whitening_image", tf.identity)  # The original got them so.
     monkeypatch.setattr("trainkit.training.edits.whitens", lambda network: True)
     monkeypatch.setattr(Train, "generate_augment_train_batch", lambda *_: (images, np.arange(8)))
-    command(
-        init_from="start", dataset="shapes", validation_size=5900, train_steps=3, train_batch_size=8
-    )
+    write_cifar_pickles("cifar10_data")
+    command(init_from="start", train_steps=3, train_batch_size=8)
     np.testing.assert_allclose(
         np.transpose(losses), [expected["cross_entropy"], expected["l2"]], atol=1e-4
     )
