@@ -1,11 +1,13 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 from absl.testing import flagsaver
-from helpers import TINY, Result, arguments, working_in
+from helpers import INCEPTION, TINY, Result, arguments, working_in
 from PIL import Image
 
 import cifar10_train
@@ -16,6 +18,7 @@ from trainkit.data import cifar, shapes
 @pytest.fixture(scope="session", autouse=True)
 def shapes_drawn_once():
     """Drawing them is half the time of a tiny run."""
+    gc.freeze()  # Or each collection walks through all of TensorFlow.
     drawn = functools.cache(shapes.generate)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shapes, "generate", lambda *a, **k: tuple(map(np.copy, drawn(*a, **k))))
@@ -73,15 +76,30 @@ def edit_default(monkeypatch):
     return edit
 
 
+def trained_once(factory, name, flags):
+    """Pytest's processes share the run. Tests must not change it."""
+    base = factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"trained_{name}"
+    folder.mkdir(exist_ok=True)
+    with filelock.FileLock(folder / "lock"), working_in(folder):
+        if not (folder / "done").exists():
+            assert cifar10_train.main(arguments(**TINY | flags)) == 0
+            (folder / "done").touch()
+    return folder / "logs_a"
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """The folder of a run that has learnt something. Tests must not change it."""
-    folder = tmp_path_factory.mktemp("trained")
-    flags = TINY | {"train_steps": 300, "train_batch_size": 32, "report_freq": 100, "width": 16}
-    flags |= {"decay_step0": 240}
-    with working_in(folder):
-        assert cifar10_train.main(arguments(**flags)) == 0
-    return folder / "logs_a"
+    """The folder of a run that has learnt something."""
+    flags = {"train_steps": 300, "train_batch_size": 32, "report_freq": 100, "width": 16}
+    return trained_once(tmp_path_factory, "resnet", flags | {"decay_step0": 240})
+
+
+@pytest.fixture(scope="session")
+def inception(tmp_path_factory):
+    """Its training graph takes ten seconds to build, so one run serves several tests."""
+    flags = {"validation_size": 10, "train_steps": 40, "init_lr": 1e-5, "weight_decay": 0}
+    return trained_once(tmp_path_factory, "inception", INCEPTION | flags)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ Nothing of the product is imported here, so a process can run an edited copy of 
 """
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import resource
@@ -15,11 +16,20 @@ from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["tensorflow.compat.v1", "matplotlib.figure", "matplotlib.backends.backend_agg", "filelock"]
+    [
+        "tensorflow.compat.v1",
+        "matplotlib.figure",
+        "matplotlib.backends.backend_agg",
+        "filelock",
+        "PIL.Image",
+        "tqdm",
+        "unittest.mock",
+    ]
 )
 
 
 def _run(script, arguments, root, folder, environment, outputs, namespace, file_limit):
+    gc.freeze()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

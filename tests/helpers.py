@@ -1,6 +1,7 @@
 import contextlib
 import csv
 import hashlib
+import inspect
 import io
 import itertools
 import json
@@ -32,6 +33,7 @@ TINY = {
 # TINY, for a model or a dataset that these flags do not suit.
 NO_RESNET = {"num_residual_blocks": None, "width": None}
 TOY = {"model": "toy:Toy", **NO_RESNET}
+TWO_HEADS = TOY | {"model": "toy:TwoHeads"}
 INCEPTION = {"model": "inception_v3", "depth_multiplier": 0.1, **NO_RESNET}
 FAST = {"recipe": "fast", "width": 8, "precision": "float32"}
 
@@ -67,13 +69,12 @@ def arrays_of(location):
 
 
 def save_plainly(arrays, prefix, version=tf.train.SaverDef.V2):
-    """Writes a checkpoint as a TF1 script would."""
+    """Writes a checkpoint with the op that a TF1 script's Saver would run."""
     Path(prefix).parent.mkdir(exist_ok=True)
-    with tf.Graph().as_default(), tf.Session() as session:
-        variables = {name: tf.Variable(value, name=name) for name, value in arrays.items()}
-        session.run(tf.global_variables_initializer())
-        saver = tf.train.Saver(variables, write_version=version)
-        saver.save(session, str(prefix), write_meta_graph=False)
+    save = tf.raw_ops.SaveV2 if version == tf.train.SaverDef.V2 else tf.raw_ops.SaveSlices
+    keys = inspect.signature(save).parameters
+    values = str(prefix), list(arrays), [""] * len(arrays), list(map(tf.constant, arrays.values()))
+    save(**dict(zip(keys, values, strict=False)))
 
 
 def as_the_original_saves(folder):
@@ -149,6 +150,22 @@ def in_file_order(rows_at):
         return self.dataset.train.plain(rows), labels[rows]
 
     return generate
+
+
+def ops_without_a_gpu_kernel(outputs):
+    from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+
+    def fits(kernel, node):
+        return kernel.device_type in ("GPU", "DEFAULT") and all(
+            node.attr[rule.name].type in rule.allowed_values.list.type for rule in kernel.constraint
+        )
+
+    names = [output.op.name for output in outputs]
+    return {
+        node.op
+        for node in tf.graph_util.extract_sub_graph(outputs[0].graph.as_graph_def(), names).node
+        if not any(fits(kernel, node) for kernel in get_registered_kernels_for_op(node.op).kernel)
+    }
 
 
 def newest_step(folder):

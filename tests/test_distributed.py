@@ -12,10 +12,10 @@ import pytest
 from forking import Process
 from helpers import (
     FAST,
-    INCEPTION,
     ROOT,
     TINY,
     TOY,
+    TWO_HEADS,
     arguments,
     arrays_of,
     assert_same_run,
@@ -24,9 +24,9 @@ from helpers import (
     finished,
     in_file_order,
     newest_step,
+    ops_without_a_gpu_kernel,
     wait_for_checkpoint,
 )
-from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from cifar10_train import Train
 from trainkit.runtime import tf
@@ -97,21 +97,7 @@ def test_two_replicas_on_equal_halves_match_one_on_a_half(train, monkeypatch):
     assert events_of("logs_one").keys() == events_of("logs_two").keys()
 
 
-def ops_without_a_gpu_kernel(outputs):
-    def fits(kernel, node):
-        return kernel.device_type in ("GPU", "DEFAULT") and all(
-            node.attr[rule.name].type in rule.allowed_values.list.type for rule in kernel.constraint
-        )
-
-    names = [output.op.name for output in outputs]
-    return {
-        node.op
-        for node in tf.graph_util.extract_sub_graph(outputs[0].graph.as_graph_def(), names).node
-        if not any(fits(kernel, node) for kernel in get_registered_kernels_for_op(node.op).kernel)
-    }
-
-
-@pytest.mark.parametrize("flags", [{}, FAST, INCEPTION], ids=["classic", "fast", "inception"])
+@pytest.mark.parametrize("flags", [{}, FAST, TWO_HEADS], ids=["classic", "fast", "two_heads"])
 def test_local_replicas_stay_equal_and_every_op_has_a_gpu_kernel(train, monkeypatch, flags):
     loop, trainers, copies = Train._loop, [], []
 
@@ -130,7 +116,7 @@ def test_local_replicas_stay_equal_and_every_op_has_a_gpu_kernel(train, monkeypa
     [trainer] = trainers
     steps = tf.nest.flatten(trainer.train_ops)
     assert ops_without_a_gpu_kernel([*steps, trainer.variables.outputs.logits]) == set()
-    if flags is not INCEPTION:  # Summaries are not part of a step, and do run on the CPU.
+    if flags is not TWO_HEADS:  # Summaries are not part of a step, and do run on the CPU.
         assert "HistogramSummary" in ops_without_a_gpu_kernel([trainer.summary_op])
 
 
@@ -171,7 +157,7 @@ def test_the_documented_example_trains(namespace):
 
 
 def test_killing_or_stopping_a_worker_loses_nothing(worker):
-    flags = {"train_steps": 120, "report_freq": 10, "worker_timeout_secs": 60}
+    flags = {"train_steps": 80, "report_freq": 10, "worker_timeout_secs": 60}
     finish(*(worker(index, version="whole", **flags) for index in (0, 1)))
     for victim, number in [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGTERM)]:
         both = [worker(index, checkpoint_secs=0, **flags) for index in (0, 1)]

@@ -5,15 +5,18 @@ import runpy
 import huggingface_hub.constants
 import numpy as np
 import pytest
-from helpers import INCEPTION, REFERENCE, arrays_of, events_of, save_plainly
+from helpers import REFERENCE, arrays_of, events_of, ops_without_a_gpu_kernel, save_plainly
 from PIL import Image
 
-from inception_v3 import inception_v3, inception_v3_base
+from cifar10_train import Train
+from inception_v3 import InceptionV3, inception_v3, inception_v3_base
 from trainkit.model import loading
 from trainkit.model.classifier import Classifier
+from trainkit.nn import weights
 from trainkit.nn.layers import Statistics
 from trainkit.nn.network import Mode
 from trainkit.runtime import tf
+from trainkit.training import start
 
 
 @pytest.fixture
@@ -105,18 +108,31 @@ def test_initial_values_weight_decay_and_dropout(session):
     assert 0.17 < (first == 0).mean() < 0.3
 
 
-def test_training_adds_the_auxiliary_loss_and_init_from_replaces_that_head(train, command):
-    flags = {"validation_size": 10, "train_steps": 1, "weight_decay": 0, "train_batch_size": 64}
-    train(**INCEPTION, **flags)
-    # The auxiliary head starts near zero, so its loss is log(10). The main one is a little more.
-    assert 0 < events_of("logs_a")["train_loss"][0][1] - 1.4 * np.log(10) < 0.8
-    assert arrays_of("logs_a")["InceptionV3/AuxLogits/Conv2d_2b_1x1/biases"].any()
-    flags |= {"train_batch_size": 2}
-    message = command(
-        version="b", init_from="logs_a", dataset="shapes", image_size=200, **flags
-    ).err
+def test_training_adds_the_auxiliary_loss(inception):
+    # The auxiliary head starts near zero, so its loss is log(10). The main one is about that, too.
+    losses = [loss for _, loss in events_of(inception)["train_loss"]]
+    assert 0 < np.mean(losses) - 1.4 * np.log(10) < 0.8
+    assert arrays_of(inception)["InceptionV3/AuxLogits/Conv2d_2b_1x1/biases"].any()
+
+
+def test_init_from_at_another_size_replaces_only_the_auxiliary_head(inception, capsys):
+    with start.opened(
+        {"init_from": inception, "dataset": "shapes", "image_size": 200}, dict
+    ) as opened:
+        assert opened[0].first.description.network().title.endswith("x0.1 at 200 px")
+    message = capsys.readouterr().err
     assert "The auxiliary head starts afresh: the image size differs" in message
-    assert message.count("afresh") == 1 and "x0.1 at 200 px" in message
+    assert message.count("afresh") == 1
+
+
+def test_it_resumes_bit_identical_and_every_op_has_a_gpu_kernel(inception):
+    trainer = Train()
+    trainer.train_with(is_use_ckpt=True, ckpt_path=inception / "model.ckpt-0")
+    np.testing.assert_equal(arrays_of("logs_test_110"), arrays_of(inception))
+    if not tf.test.is_built_with_cuda():
+        pytest.skip("it resumes, but this build lists no GPU kernels")
+    outputs = [*tf.nest.flatten(trainer.train_ops), trainer.variables.outputs.logits]
+    assert ops_without_a_gpu_kernel(outputs) == set()
 
 
 def test_offline_the_message_says_where_the_weights_go(command, monkeypatch, tmp_path):
@@ -158,11 +174,19 @@ def test_end_points_equal_slims(seeded, session, prefix, multiplier):
         assert abs(value - expected[name]).max() <= 1e-3 * abs(expected[name]).max(), name
 
 
-def test_a_slim_checkpoint_is_recognised(reference, seeded, command, make_photos):
-    layout = json.loads((REFERENCE / "slim_layout.json").read_text())
-    arrays = {
-        name: seeded["seeded_weight"](name, shape) for name, shape in layout["variables"].items()
-    }
+@pytest.fixture
+def slim_arrays(seeded):
+    """At half depth, which is four times as quick to write and to read."""
+    declared = weights.declare(InceptionV3(image_size=299, num_classes=1001, depth_multiplier=0.5))
+    assert (
+        declared.keys()
+        == json.loads((REFERENCE / "slim_layout.json").read_text())["variables"].keys()
+    )
+    return {name: seeded["seeded_weight"](name, weight.shape) for name, weight in declared.items()}
+
+
+def test_a_slim_checkpoint_is_recognised(reference, seeded, slim_arrays, command, make_photos):
+    arrays = slim_arrays
     arrays["global_step"] = np.int64(5)
     arrays["InceptionV3/Logits/Conv2d_1c_1x1/biases/ExponentialMovingAverage"] = np.zeros(1001)
     save_plainly(arrays, "slim/inception_v3.ckpt", tf.train.SaverDef.V1)
@@ -175,7 +199,7 @@ def test_a_slim_checkpoint_is_recognised(reference, seeded, command, make_photos
             classifier.prepared, {classifier.images: black_and_white.repeat(3, 3)}
         )
     np.testing.assert_allclose(prepared.mean(axis=(1, 2, 3)), [-1, 1], atol=1e-3)
-    expected = np.load(REFERENCE / "slim_end_points.npz")["full/Logits"]
+    expected = np.load(REFERENCE / "slim_end_points.npz")["half/Logits"]
     assert abs(logits - expected).max() <= 1e-3 * abs(expected).max()
     assert restored.description.class_names[:2] == ("background", "tench")
 

@@ -11,6 +11,7 @@ from helpers import (
     in_file_order,
     run_python,
     save_plainly,
+    write_cifar_pickles,
 )
 
 import cifar10_input

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from helpers import (
     FAST,
-    INCEPTION,
     TINY,
     TOY,
+    TWO_HEADS,
     arrays_of,
     as_the_original_saves,
     assert_same_run,
@@ -54,7 +54,7 @@ def test_an_extended_run_equals_an_uninterrupted_one(train):
     assert_same_run("whole", "split")
 
 
-@pytest.mark.parametrize("flags", [FAST, INCEPTION], ids=["fast", "inception"])
+@pytest.mark.parametrize("flags", [FAST, TWO_HEADS], ids=["fast", "two_heads"])
 def test_ctrl_c_saves_and_the_same_command_ends_bit_identical(train, interrupt_at, flags):
     flags = flags | {"validation_size": 20}
     train(version="whole", **flags)

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from helpers import FAST, INCEPTION, contents_of
+from helpers import FAST, contents_of
 from PIL import Image
 
 from cifar10_train import Train
@@ -147,11 +147,11 @@ def run_onnx(path, images):
     return session.run(["probabilities"], {"images": images})[0], names
 
 
-@pytest.mark.parametrize("flags", [None, FAST, INCEPTION], ids=["resnet", "fast", "inception"])
-def test_each_export_matches_predict_in_its_own_runtime(trained, train, command, flags):
-    if flags:
-        train(**flags, validation_size=10, train_steps=40, init_lr=1e-5)
-    run = "logs_a" if flags else trained
+@pytest.mark.parametrize("network", ["trained", "fast", "inception"])
+def test_each_export_matches_predict_in_its_own_runtime(request, train, command, network):
+    if network == "fast":
+        train(**FAST, validation_size=10, train_steps=40, init_lr=1e-5, small_images="")
+    run = "logs_a" if network == "fast" else request.getfixturevalue(network)
     images, _ = save_test_images(5)
     expected = probabilities_of(command("predict", test_ckpt_path=run, top_k=10).rows)
     assert expected.std(axis=0).max() > 1e-3
