@@ -149,9 +149,8 @@ class Train:
         labels, first_op = self.labels[replica], len(graph.get_operations())
         graph.clear_collection(tf.GraphKeys.REGULARIZATION_LOSSES)
         graph.clear_collection(tf.GraphKeys.UPDATE_OPS)
-        moving: list[tuple[tf.Variable, tf.Tensor]] = []  # Batch norm's statistics, and changes.
         seed = tf.stack([settings.seed * replicas + replica, self.step_placeholder])
-        statistics = layers.Statistics("update", deferred=moving)
+        statistics = layers.Statistics("update", measured=[])  # Nothing is averaged as it trains.
         mode = Mode(True, statistics, settings.weight_decay, arithmetic(settings.precision), seed)
         with edits.explaining(settings, image_size, mode.dtype):
             outputs = self.variables.build(self.inputs[replica], mode, image_size)
@@ -169,15 +168,12 @@ class Train:
         randomness.make_stateless(graph.get_operations()[first_op:], seed)
 
         updates = [] if trains_head_only(settings) else tf.get_collection(tf.GraphKeys.UPDATE_OPS)
-        *changes, whole_loss, whole_error = cluster.sum_over_replicas(
-            [*(change / replicas for _, change in moving), loss, error]
-        )
-        updates.extend(map(cluster.add_to_own_copy, (average for average, _ in moving), changes))
+        totals = cluster.sum_over_replicas([loss, error])
         updates += tf.nest.flatten(self.train_operation(self.variables.global_step, loss, error))
         with tf.control_dependencies([update for update in updates if update is not None]):
             counted = cluster.set_own_copy(self.variables.global_step, self.step_placeholder + 1)
         with tf.control_dependencies([counted]):
-            return tf.stack([whole_loss, whole_error])
+            return tf.stack(totals)
 
     def _smoothed(self, targets: tf.Tensor) -> tf.Tensor:
         self._has_smoothed = True

@@ -4,7 +4,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FAST, TINY, TOY, arrays_of, assert_same_run, events_of, keywords, settings_of
+from helpers import (
+    FAST,
+    TINY,
+    TOY,
+    arrays_of,
+    assert_same_run,
+    events_of,
+    keywords,
+    settings_of,
+    write_cifar_pickles,
+)
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -84,6 +94,26 @@ def test_full_validation_scores_each_image_once(train, command):
     events, scores = events_of("logs_a"), command("eval", "--json", version="a").json
     assert [step for step, _ in events["full_validation_error"]] == [0, 4, 6]
     assert events["val_loss"][-1][1] == pytest.approx(scores["loss"], rel=1e-5)
+
+
+def test_every_checkpoint_has_the_statistics_of_its_own_weights(train, command):
+    flags = {"dataset": "cifar10", "train_steps": 4, "checkpoint_secs": 0, "init_lr": 1}
+    written = write_cifar_pickles("cifar10_data")
+    pixels = np.concatenate([images for images, _ in list(written.values())[:5]])
+    train(**TOY, **flags)
+    patches = (pixels / 127.5 - 1).reshape(-1, 8, 4, 8, 4, 3)
+    for step in (0, 2, 3):
+        stored = arrays_of(f"logs_a/model.ckpt-{step}")
+        responses = np.einsum("nyixjc,ijco->nyxo", patches, stored["only/conv"]).reshape(-1, 6)
+        np.testing.assert_allclose(stored["only/moving_mean"], responses.mean(axis=0), atol=1e-4)
+        np.testing.assert_allclose(stored["only/moving_variance"], responses.var(axis=0), rtol=2e-3)
+
+
+def test_a_short_run_at_a_high_rate_scores_as_with_batch_statistics(train, command):
+    train(width=8, train_steps=60, train_batch_size=32, report_freq=59, is_full_validation=True)
+    by_batch = command("eval", "--json", "--batch_statistics", version="a").json["top1_error"]
+    assert by_batch < 0.7
+    assert events_of("logs_a")["val_top1_error"][-1][1] == pytest.approx(by_batch, abs=0.025)
 
 
 def test_held_out_images_are_called_validation_and_eval_keeps_the_test_set(train, command):

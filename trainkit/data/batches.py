@@ -16,7 +16,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 # Separate streams of random numbers.
-_ORDER, _AUGMENTATION, _FIRST_FLIP, _VALIDATION, _EDITS = range(5)
+_ORDER, _AUGMENTATION, _FIRST_FLIP, _VALIDATION, _EDITS, _STATISTICS = range(6)
 
 
 class Batch(NamedTuple):
@@ -90,6 +90,10 @@ def coin(axis: int) -> bool:
 
 def validation_sample(size: int, batch_size: int, seed: int, step: int) -> np.ndarray:
     return np.random.default_rng([seed, _VALIDATION, step]).permutation(size)[:batch_size]
+
+
+def statistics_sample(size: int, seed: int) -> np.ndarray:
+    return np.random.default_rng([seed, _STATISTICS]).permutation(size)
 
 
 def index_batches(indices: np.ndarray, batch_size: int) -> list[np.ndarray]:

@@ -16,7 +16,7 @@ from trainkit.data.batches import index_batches
 from trainkit.data.dataset import Dataset
 from trainkit.errors import UserError
 from trainkit.model import loading
-from trainkit.nn import behaviour, layers, weights
+from trainkit.nn import behaviour, layers, statistics, weights
 from trainkit.nn.network import Mode, Network
 from trainkit.nn.weights import BODY, HEAD, Weight
 from trainkit.runs import run, tensor_files
@@ -136,18 +136,15 @@ def with_statistics(checkpoint: Checkpoint, data: Dataset) -> Checkpoint:
     count = min(STATISTICS_IMAGES, len(data.train.labels))
     note(f"Computing moving statistics from the first {count:,} training images of {data.title}.")
     declared = weights.declare(checkpoint.description.network())
-    # From zero, and without decay, a statistic's change is the batch's own value.
     zeros = {k: np.zeros(w.shape, np.float32) for k, w in declared.items() if not w.trainable}
-    changes: list[tuple[tf.Tensor, tf.Tensor]] = []
-    mode = Mode(statistics=layers.Statistics("update", 0, changes))
+    measured: list[layers.Measured] = []
+    mode = Mode(statistics=layers.Statistics("update", measured=measured))
     blank = dataclasses.replace(checkpoint, weights=checkpoint.weights | zeros)
     with Classifier(blank, mode) as classifier:
-        fetches = {statistic.op.name: change for statistic, change in changes}
-        batches = [
-            classifier.session.run(fetches, {classifier.images: data.train.plain(indices)})
-            for indices in index_batches(np.arange(count), STATISTICS_BATCH_SIZE)
-        ]
-    means = {name: np.mean([batch[name] for batch in batches], axis=0) for name in fetches}
+        batches = map(data.train.plain, index_batches(np.arange(count), STATISTICS_BATCH_SIZE))
+        values = statistics.measure(classifier.session, measured, classifier.images, batches)
+    names = [stored.op.name for layer in measured for stored in layer.stored]
+    means = dict(zip(names, values, strict=True))
     parts = checkpoint.description.weights | {name: declared[name].part for name in means}
     description = dataclasses.replace(checkpoint.description, weights=parts, lacks_statistics=False)
     return dataclasses.replace(

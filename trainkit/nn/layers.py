@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from trainkit.runtime import tf
+
+
+class Measured(NamedTuple):
+    stored: tuple[tf.Variable, tf.Variable]  # The layer's moving_mean and moving_variance.
+    mean: tf.Tensor  # Of the batch.
+    variance: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +26,7 @@ class Statistics:
     mode: Literal["batch", "update", "moving"]
     # Slim's 0.9997 needs tens of thousands of steps to forget the initial values.
     decay: float = 0.9
-    # If given, it takes each moving statistic and its change, and the caller makes the updates.
-    deferred: list[tuple[tf.Variable, tf.Tensor]] | None = None
+    measured: list[Measured] | None = None  # If given, it is filled in place of UPDATE_OPS.
 
 
 def conv2d(x: tf.Tensor, filters: tf.Tensor, stride: int = 1, padding: str = "SAME") -> tf.Tensor:
@@ -52,12 +57,12 @@ def batch_norm(
         return tf.nn.fused_batch_norm(x, gamma, beta, *moving, epsilon, is_training=False)[0]
 
     normalized, *measured = tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)
+    if statistics.measured is not None:
+        statistics.measured.append(Measured(moving, *measured))
+        return normalized
     for average, value in zip(moving, measured, strict=True):
         change = (1 - statistics.decay) * (value - average)
-        if statistics.deferred is None:
-            tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(average.assign_add(change)))
-        else:
-            statistics.deferred.append((average, change))
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(average.assign_add(change)))
     return normalized
 
 

@@ -118,7 +118,8 @@ class Network:
                 raise UserError(f'{self.title}.body must return a dict, such as {{"last": net}}.')
             features = tf.cast([*end_points.values()][-1], tf.float32)
             logits = self.head(features, mode)
-            auxiliary = self.auxiliary_head(end_points, mode) if mode.training else None
+            has_use = mode.training or mode.statistics.mode == "update"
+            auxiliary = self.auxiliary_head(end_points, mode) if has_use else None
         if logits.shape[1:].as_list() != [self.num_classes] or logits.op.type == "Softmax":
             raise UserError(
                 f"{self.title}.head must return logits, without a softmax, of shape [batch, "

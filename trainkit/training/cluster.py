@@ -233,10 +233,6 @@ def sum_over_replicas(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     return [tf.reshape(part, t.shape) for part, t in zip(parts, tensors, strict=True)]
 
 
-def add_to_own_copy(variable: tf.Variable, change: tf.Tensor) -> tf.Operation:
-    """For a change that all replicas have agreed on. assign_add would send it round again."""
-    return tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=change)
-
-
 def set_own_copy(variable: tf.Variable, value: tf.Tensor) -> tf.Operation:
+    """For a value that all replicas have. assign would send it round again."""
     return tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)

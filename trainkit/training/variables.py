@@ -11,13 +11,14 @@ from trainkit.console import listing, note, progress
 from trainkit.data.batches import index_batches, prefetched, validation_sample
 from trainkit.data.dataset import Dataset, Images, InMemory
 from trainkit.errors import UserError
-from trainkit.nn import behaviour, weights
+from trainkit.nn import behaviour, layers, weights
 from trainkit.nn.network import Mode, Outputs
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
 from trainkit.runtime import tf
 from trainkit.settings import trains_head_only
 from trainkit.training.cluster import Cluster
 from trainkit.training.start import Start
+from trainkit.training.statistics import FreshStatistics
 
 
 class Variables:
@@ -49,6 +50,14 @@ class Variables:
         with tf.name_scope("validation"):
             self._input = self._images = self.placeholder()
             self.outputs = self.build(self._images, Mode())
+        measured: list[layers.Measured] = []
+        if any(v.trainable for name, v in self._weights.items() if name.endswith("beta")):
+            with tf.name_scope("statistics"):
+                self.build(
+                    self._images, Mode(False, layers.Statistics("update", measured=measured))
+                )
+        settings, dataset = self._start.settings, self._start.dataset
+        self._statistics = FreshStatistics(settings, dataset, self._images, measured)
 
     def _others(self) -> dict[str, tf.Variable]:
         """The optimiser's state, and whatever else train_operation has made."""
@@ -83,8 +92,12 @@ class Variables:
 
         return behaviour.observe(answer, self._start.dataset.input_size, count)
 
+    def steps_done(self) -> int:
+        return int(self._cluster.session.run(self.global_step))
+
     def checkpoint(self) -> Checkpoint:
         """The variables as they are now."""
+        self._statistics.refresh(self._cluster.session, self.steps_done(), careful=True)
         arrays, state = self._cluster.session.run([self._weights, self._others()])
         arrays, state = tf.nest.map_structure(np.asarray, (arrays, state))
         first = self._start.first
@@ -102,6 +115,7 @@ class Variables:
         return dataclasses.replace(dataset, parts=parts)
 
     def validate(self, images: Images, step: int, *, full: bool) -> metrics.Score:
+        self._statistics.refresh(self._cluster.session, step, careful=full)
         settings, labels = self._start.settings, images.labels
         size = len(labels) if full else settings.validation_batch_size
         indices = np.sort(validation_sample(len(labels), size, settings.seed, step))
@@ -142,10 +156,10 @@ def _trained_names(start: Start) -> list[str]:
         return list(trainable)
     if trains_head_only(settings):
         return [name for name, weight in trainable.items() if weight.part == weights.HEAD]
-    layers = [weight.layer for weight in trainable.values()]
-    if settings.unfreeze_from not in layers:
+    places = [weight.layer for weight in trainable.values()]
+    if settings.unfreeze_from not in places:
         raise UserError(
             f"--unfreeze_from={settings.unfreeze_from} names no end point with weights. "
-            f"Choose from {', '.join(dict.fromkeys(layers))}."
+            f"Choose from {', '.join(dict.fromkeys(places))}."
         )
-    return list(trainable)[layers.index(settings.unfreeze_from) :]
+    return list(trainable)[places.index(settings.unfreeze_from) :]

@@ -1,0 +1,68 @@
+"""Gives batch norm the statistics of the present weights, before they are validated or saved.
+
+Moving averages would lag behind the weights. A fixed sample also keeps resuming exact.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hyper_parameters import Settings
+from trainkit.console import note
+from trainkit.data.batches import statistics_sample
+from trainkit.data.dataset import Dataset
+from trainkit.errors import UserError
+from trainkit.nn.layers import Measured
+from trainkit.nn.statistics import measure
+from trainkit.runtime import tf
+
+_FEWEST_IN_A_BATCH = 32
+_MOST = 5000
+
+
+class FreshStatistics:
+    """`layers` are those of a copy of the network on `images`, which normalises by the batch."""
+
+    def __init__(
+        self, settings: Settings, dataset: Dataset, images: tf.Tensor, layers: list[Measured]
+    ) -> None:
+        self._settings, self._train = settings, dataset.train
+        self._images, self._layers, self._last = images, layers, (-1, 0)
+        variables = [variable for layer in layers for variable in layer.stored]
+        self._values = [tf.placeholder(tf.float32, variable.shape) for variable in variables]
+        self._assign = [
+            variable.assign(value, read_value=False)
+            for variable, value in zip(variables, self._values, strict=True)
+        ]
+        # Two batches cost less than one step. Small images give few values each, and cost little.
+        self._quick = max(2 * settings.train_batch_size, _FEWEST_IN_A_BATCH)
+        self._careful = max(self._quick, 256 if dataset.input_size <= 64 else 64)
+        seen = settings.train_steps * settings.train_batch_size
+        self._final = max(min(seen // 50, _MOST), self._careful)
+        self._sample = statistics_sample(len(self._train.labels), settings.seed)
+        # In memory, so that a run can still be saved when its photos have gone.
+        self._pixels = self._train.plain(self._sample[: self._careful]) if layers else np.zeros(0)
+
+    def refresh(self, session: tf.Session, steps_done: int, *, careful: bool) -> None:
+        count = self._careful if careful else self._quick
+        if steps_done == self._settings.train_steps:
+            try:
+                return self._measure(session, steps_done, self._final)
+            except UserError as error:
+                note(f"Measuring batch norm's statistics on fewer images, because of {error}")
+                self._final = count
+        self._measure(session, steps_done, count)
+
+    def _measure(self, session: tf.Session, steps_done: int, count: int) -> None:
+        if not self._layers or self._last == (steps_done, count):
+            return
+        places = np.arange(min(count, len(self._sample)))
+        size = max(self._settings.train_batch_size, _FEWEST_IN_A_BATCH)
+        batches = map(self._load, np.array_split(places, max(len(places) // size, 1)))
+        values = measure(session, self._layers, self._images, batches)
+        session.run(self._assign, dict(zip(self._values, values, strict=True)))
+        self._last = steps_done, count
+
+    def _load(self, places: np.ndarray) -> np.ndarray:
+        is_held = places[-1] < len(self._pixels)
+        return self._pixels[places] if is_held else self._train.plain(self._sample[places])
