@@ -49,12 +49,15 @@ class Train:
     def train_with(self, **flags: Any) -> Result:
         """Like train, but with flags as keywords. It leaves FLAGS and standard output alone."""
         with self.prepared(flags) as run:
-            last = self._loop(run) if self.steps else self.start.first
+            last = self.start.first
+            if not self.start.is_finished:
+                with StopRequest() as stop, run.saved_if_cut_short(self.variables.checkpoint):
+                    last = self._loop(run, stop)
             return outcome.result(self.start, last, self.cluster)
 
-    def _loop(self, run: Run) -> Checkpoint:
+    def _loop(self, run: Run, stop: StopRequest) -> Checkpoint:
         """Steps, validates, reports and saves."""
-        steps = self.steps
+        steps = range(self.start.first.next_step, self.settings.train_steps)
         for step, batch in zip(steps, batches.prefetched(self.batch, steps), strict=True):
             is_report_step = step % self.settings.report_freq == 0
             if is_report_step:  # Before the update, as in the original.
@@ -67,14 +70,12 @@ class Train:
                 run.report(step, score, self._rate(step), summaries)
             if step == steps[-1]:  # The last checkpoint waits for the last validation.
                 break
-            signal = max(self.cluster.gather_numbers(self._stop.received))
-            if signal or run.is_save_due(step):
-                run.save(step, self.variables.checkpoint(), keep=bool(signal))
-            if signal:
-                console.note(f"Saved after step {step:,}. The same command continues the run.")
+            if signal := max(self.cluster.gather_numbers(stop.received)):
                 raise Stopped(signal)
+            if run.is_save_due():
+                run.save(self.variables.checkpoint())
         run.report(steps.stop, self.validate(steps.stop, full=True), self._rate(steps.stop), b"")
-        return run.save(steps[-1], self.variables.checkpoint(), keep=True)
+        return run.save(self.variables.checkpoint())
 
     def test(self, test_image_array: np.ndarray) -> np.ndarray:
         """Returns the softmax probabilities of --test_ckpt_path, or of the run's newest checkpoint.
@@ -106,6 +107,7 @@ class Train:
         """Returns the update. The original's second op averaged the curves; the run does that."""
         weights = tf.trainable_variables()
         gradients = cluster.sum_over_replicas(optimizers.gradients(total_loss, weights))
+        gradients = tf.tuple(gradients, control_inputs=[total_loss])  # A failure changes nothing.
         updates = optimizers.apply(self.settings.optimizer, weights, gradients, self.lr_placeholder)
         return tf.group(updates), tf.no_op()
 
@@ -199,8 +201,7 @@ class Train:
         digests = functools.partial(edits.digests, self, overridden)
         with start.opened(flags, digests) as (self.start, self.cluster, run):
             self.settings, self.dataset, _, first = self.start
-            self.steps = range(first.next_step, self.settings.train_steps)
-            if self.steps:
+            if not self.start.is_finished:
                 self.build_train_validation_graph()
                 edits.check_graph(overridden, self.settings, self.lr_placeholder, self.cluster)
                 self.variables.initialize()
@@ -209,8 +210,7 @@ class Train:
                     self.dataset, self.summary_op = self.variables.as_features(self.dataset), None
                 work = functools.partial(schedules.work_from, self.settings)
                 run.begin(first, self.dataset, work, self.cluster.graph)
-            with StopRequest() as self._stop:
-                yield run
+            yield run
 
     def batch(self, step: int) -> Batch:
         """This worker's share of a step's batch. It depends on the seed and the step alone."""

@@ -203,6 +203,8 @@ def test_an_interrupted_download_or_unpacking_is_made_good(mirror):
     assert len(cifar10_input.read_validation_data()[1]) == 20
     cifar10_input.maybe_download_and_extract()
     assert len(os.listdir("cifar10_data/cifar-10-batches-py")) == 6
+    Path("ordinary").touch()
+    assert os.stat(f"cifar10_data/{cifar.CIFAR10.archive}").st_mode == os.stat("ordinary").st_mode
 
 
 def test_a_download_with_the_wrong_checksum_is_not_kept(mirror):

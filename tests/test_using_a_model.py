@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import os
 import zipfile
@@ -11,6 +13,7 @@ from ai_edge_litert.interpreter import Interpreter
 from helpers import FAST, contents_of
 from PIL import Image
 
+import cifar10_train
 from cifar10_train import Train
 from hyper_parameters import FLAGS
 from trainkit import plots
@@ -109,6 +112,43 @@ def test_predict_names_what_it_cannot_read_and_goes_on(trained, command):
     assert all(name in result.err for name in ("0001.png", "gone.jpg", "empty"))
     assert [row["path"] for row in result.json] == ["testdata/0000.png", "testdata/0002.png"]
     assert result.json[1] == pytest.approx(alone[0], abs=2e-6)
+
+
+def test_predict_goes_on_past_a_closed_folder_and_a_pipe(
+    trained, command, make_photos, monkeypatch
+):
+    root, scandir = make_photos("photos", ("a", "b", "c"), count=2), os.scandir
+    os.mkfifo(root / "a/pipe.jpg")
+
+    def closed(path):  # Tests may run as root, whom no folder is closed to.
+        if Path(path) == root / "b":
+            raise PermissionError
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", closed)
+    result = command("predict", root, test_ckpt_path=trained, status=1)
+    assert [Path(row["path"]).parent.name for row in result.rows] == list("aacc")
+    assert (
+        "photos/b: it cannot be listed" in result.err
+        and "pipe.jpg: it is no ordinary" in result.err
+    )
+
+
+def test_names_stay_text_in_a_spreadsheet_of_any_country_and_in_cp1252(
+    train, command, make_photos, monkeypatch
+):
+    train(dataset="folder", data_dir=make_photos("photos", ("a;=1+2;", "\uff1d1+1")))
+    files = ["a;=1+2;.jpg", "\uff1d1.jpg", "猫.jpg"]
+    for file in files:
+        Image.new("RGB", (9, 9)).save(file)
+    result = command("predict", *files, version="a", top_k=2)
+    assert all(os.path.exists(row["path"]) for row in result.rows)
+    for delimiter in ",;":
+        cells = [c for row in csv.reader(io.StringIO(result.out), delimiter=delimiter) for c in row]
+        assert not [cell for cell in cells if cell.startswith(("=", "\uff1d"))]
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert cifar10_train.main(["predict", "猫.jpg", "--version=a"]) == 0
+    assert b"\n\\u732b.jpg," in output.buffer.getvalue()
 
 
 def test_users_names_stay_text(train, command, make_photos):

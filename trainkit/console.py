@@ -1,21 +1,32 @@
 """The one place that prints: results on standard output, notes and progress on standard error."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 
 def show(lines: Iterable[str]) -> None:
     for line in lines:
-        print(printable(line))
+        encoding = sys.stdout.encoding or "utf-8"  # On Windows, it may lack a name's letters.
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
 
 
 def note(message: str) -> None:
-    tqdm.write("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
-    sys.stderr.flush()
+    try:
+        tqdm.write("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        sys.stderr.flush()
+    except OSError:  # The terminal or the pipe has gone. The work is worth more than the note.
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """Sends a broken stream nowhere. Python would complain about it again on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import os
+import sys
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 if TYPE_CHECKING:  # It takes half a second to import, so that waits for the first picture.
     from matplotlib.figure import Figure
+
+
+@contextlib.contextmanager
+def _matplotlib() -> Iterator[None]:
+    """We draw to files alone, and text as text, whatever the user's own plots need."""
+    is_first = "matplotlib" not in sys.modules
+    backend = os.environ.pop("MPLBACKEND", None)  # A notebook passes on one that only it has.
+    try:
+        import matplotlib
+    finally:
+        if backend:
+            os.environ["MPLBACKEND"] = backend
+    if backend and is_first:  # In the notebook itself, its own plots still need it.
+        with contextlib.suppress(ValueError):
+            matplotlib.rcParams["backend"] = backend
+    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True}):
+        yield
 
 
 def _figure(width: float, height: float, title: str) -> Figure:
@@ -36,6 +56,7 @@ def _png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
+@_matplotlib()
 def curves(rows: Sequence[tuple[int, float, float]], title: str) -> bytes:
     figure = _figure(7, 4.2, title)
     axes = figure.subplots()
@@ -49,6 +70,7 @@ def curves(rows: Sequence[tuple[int, float, float]], title: str) -> bytes:
     return _png(figure)
 
 
+@_matplotlib()
 def confusion_matrix(counts: np.ndarray, class_names: Sequence[str], title: str) -> bytes:
     """Rows are true classes. Names are drawn for up to 100 classes, and counts for up to 20."""
     from matplotlib.colors import PowerNorm
@@ -74,6 +96,7 @@ def confusion_matrix(counts: np.ndarray, class_names: Sequence[str], title: str)
     return _png(figure)
 
 
+@_matplotlib()
 def mistakes(
     images: Sequence[np.ndarray], answers: Sequence[tuple[str, str, float]], title: str
 ) -> bytes:

@@ -12,7 +12,7 @@ from absl import flags as absl_flags
 import hyper_parameters
 from hyper_parameters import FLAGS, Settings
 from trainkit.commands import evaluate, export, predict
-from trainkit.console import note, show
+from trainkit.console import discard, note, show
 from trainkit.errors import UserError, WorkerLost
 from trainkit.flags import Flag, Flags, OneOf
 from trainkit.runs.signals import Stopped
@@ -45,8 +45,8 @@ def run(arguments: Sequence[str], train: Callable[..., Any]) -> int:
     except WorkerLost as error:
         note(str(error))
         os._exit(1)
-    except BrokenPipeError:  # As after `predict | head`. Python would complain again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As after `predict | head`.
+        discard(sys.stdout)
     except KeyboardInterrupt as interrupt:
         return interrupt.exit_status if isinstance(interrupt, Stopped) else 130
     except UserError as error:

@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import sys
 import tempfile
 import zipfile
@@ -16,6 +17,7 @@ from hyper_parameters import Settings
 from trainkit.errors import UserError
 from trainkit.model.classifier import Classifier, load_for_use, open_for_use
 from trainkit.runs.checkpoint import Description
+from trainkit.runs.signals import StopRequest
 from trainkit.runtime import native_logs_hidden, tf
 
 CLASS_NAMES = "class_names.json"
@@ -39,16 +41,39 @@ def export(settings: Settings) -> Exported:
         raise UserError("export needs --output: the path to create.")
     output = Path(settings.output).expanduser()
     if os.path.lexists(output):
-        raise UserError(f"{output} exists, and export never overwrites. Give another --output.")
+        raise _exists(output)
     if settings.format == "onnx" and not importlib.util.find_spec("tf2onnx"):
         raise UserError("--format=onnx needs one more package: pip install tf2onnx")
-    with open_for_use(load_for_use(settings), settings) as classifier:
+    with (
+        open_for_use(load_for_use(settings), settings) as classifier,
+        StopRequest(at_once=True),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".exporting-") as staging:
-            with native_logs_hidden(), contextlib.redirect_stdout(sys.stderr):
-                _WRITERS[settings.format](classifier, Path(staging) / "model")
-            (Path(staging) / "model").rename(output)
+        with native_logs_hidden(), contextlib.redirect_stdout(sys.stderr):
+            _WRITERS[settings.format](classifier, Path(scratch) / "model")
+        _copy_to_new_path(Path(scratch) / "model", output)
     return Exported(output, classifier.description)
+
+
+def _exists(output: Path) -> UserError:
+    return UserError(f"{output} exists, and export never overwrites. Give another --output.")
+
+
+def _copy_to_new_path(model: Path, output: Path) -> None:
+    """Claims the name first: another writer may have taken it while the model was converted."""
+    try:
+        output.mkdir() if model.is_dir() else output.touch(exist_ok=False)
+    except FileExistsError as error:
+        raise _exists(output) from error
+    try:
+        if model.is_dir():
+            shutil.copytree(model, output, dirs_exist_ok=True)
+        else:
+            shutil.copyfile(model, output)
+    except BaseException:
+        shutil.rmtree(output) if model.is_dir() else output.unlink()
+        raise
 
 
 def _class_names(classifier: Classifier) -> str:

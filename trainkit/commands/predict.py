@@ -4,10 +4,12 @@ import csv
 import io
 import itertools
 import json
+import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,26 +34,16 @@ class Prediction(NamedTuple):
 def predict(settings: Settings, paths: Sequence[str]) -> Iterator[Prediction]:
     """--top_k answers an image, as they come. If a file was unreadable, it ends in a UserError."""
     classifier = open_for_use(load_for_use(settings), settings)
-    if not any(Path(path).exists() for path in paths):
+    if not any(os.path.lexists(path) for path in paths):
         raise UserError(f"{paths[0]} does not exist. Name the images or folders to classify.")
     return _classify(classifier, _files(paths), settings)
 
 
 def _files(paths: Sequence[str]) -> Iterator[Path | UserError]:
     for path in map(Path, paths):
-        if not path.is_dir():
-            yield path
-            continue
-        found = False
-        try:
-            for file in images.find_images(path):
-                found = True
-                yield file
-        except OSError as error:
-            yield UserError(f"{error.filename}: {error.strerror}.")
-        else:
-            if not found:
-                yield UserError(f"{path}: it holds no images.")
+        files = images.find_images(path) if os.path.isdir(path) else iter([path])
+        yield next(files, UserError(f"{path}: it holds no images."))
+        yield from files
 
 
 def _decode(net: Description, file: Path | UserError) -> Decoded:
@@ -85,18 +77,27 @@ def _classify(
 
 
 def _looks_like_formula(text: str) -> bool:
-    return text.lstrip().startswith(("=", "+", "-", "@"))
+    """Spreadsheets take the full-width forms of these signs for the signs."""
+    return unicodedata.normalize("NFKC", text).lstrip(' "').startswith(("=", "+", "-", "@"))
+
+
+def _cell(text: str) -> str:
+    """Quoted for semicolons too: where the comma is the decimal sign, they part the cells."""
+    line = io.StringIO()
+    quoting: Any = csv.QUOTE_ALL if ";" in text else csv.QUOTE_MINIMAL
+    csv.writer(line, lineterminator="", quoting=quoting).writerow([text])
+    return line.getvalue()
 
 
 def csv_lines(rows: Iterable[Prediction]) -> Iterator[str]:
     yield ",".join(Prediction._fields)
     for row in rows:
-        path, label, line = printable(row.path), printable(row.label), io.StringIO()
         # A spreadsheet would run these cells. With "./" the path still opens its file.
-        path = "./" + path if _looks_like_formula(path) else path
-        label = "'" + label if _looks_like_formula(label) else label
-        csv.writer(line, lineterminator="").writerow([path, label, f"{row.probability:.6f}"])
-        yield line.getvalue()
+        path = "./" * _looks_like_formula(row.path) + printable(row.path)
+        # One that parts at semicolons heeds quotes only in the first column.
+        pieces = printable(row.label).split(";")
+        label = ";".join("'" * _looks_like_formula(piece) + piece for piece in pieces)
+        yield f"{_cell(path)},{_cell(label)},{row.probability:.6f}"
 
 
 def json_lines(rows: Iterable[Prediction]) -> Iterator[str]:

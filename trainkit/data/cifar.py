@@ -112,7 +112,7 @@ def _download(cifar: Cifar, root: Path) -> Path:
     )
     download = pooch.HTTPDownloader(sys.stderr.isatty(), chunk_size=2**16, timeout=(3, 30))
     try:
-        return Path(store.fetch(cifar.archive, downloader=download))
+        archive = Path(store.fetch(cifar.archive, downloader=download))
     except (requests.RequestException, ValueError) as error:
         cause = "its checksum is wrong" if "SHA256" in str(error) else type(error).__name__
         raise UserError(
@@ -120,6 +120,8 @@ def _download(cifar: Cifar, root: Path) -> Path:
             f"  {MIRROR_URL}{cifar.archive}\n  {HOME_URL}{cifar.archive}\n"
             f"and put it in {root.absolute()}. Meanwhile, try the synthetic --dataset=shapes."
         ) from error
+    archive.chmod(root.stat().st_mode & 0o664)  # It began as a temporary file, for us alone.
+    return archive
 
 
 def read(cifar: Cifar, data_dir: str) -> tuple[LabelledImages, LabelledImages]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import stat
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,14 +28,20 @@ def is_clutter(name: str) -> bool:
 
 
 def find_images(folder: Path, _ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yields the image files below a folder, sorted by name. Follows links, but not in circles."""
+    """Yields the image files below a folder, sorted by name. Follows links, but not in circles.
+
+    A folder that cannot be listed is yielded itself, so that read_image reports it.
+    """
     if (real := folder.resolve()) in _ancestors:
         return
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
-        if is_clutter(name):
-            continue
-        if path.is_dir():
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:
+        yield folder
+        return
+    for entry in (entry for entry in entries if not is_clutter(entry.name)):
+        path = folder / entry.name
+        if os.path.isdir(path) if entry.is_symlink() else entry.is_dir():
             yield from find_images(path, _ancestors | {real})
         elif path.suffix.lower() in _SUFFIXES.split():
             yield path
@@ -45,6 +52,8 @@ def read_image(path: Path, enough: int | None = None) -> Image.Image:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice its limit, and warns at it.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
+        if not stat.S_ISREG(mode := path.stat().st_mode):  # Opening a pipe would wait for ever.
+            raise OSError("it cannot be listed" if stat.S_ISDIR(mode) else "it is no ordinary file")
         with Image.open(path, formats=_FORMATS) as image:
             if enough:
                 image.draft(None, (enough, enough))

@@ -23,6 +23,8 @@ class EventWriter:
         name = f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:6]}{_SUFFIX}"
         self._file = tf.io.TFRecordWriter(str(folder / name))
         self._write(file_version="brain.Event:2")
+        for _ in range(2):  # An open TensorBoard forgets later steps only on its second START.
+            self._write(step=first_step, session_log=tf.SessionLog(status=tf.SessionLog.START))
         if first_step == 0 or len(list(folder.glob(f"events.*{_SUFFIX}"))) == 1:
             self._write(graph_def=graph.as_graph_def().SerializeToString())
 

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainkit.metrics import Score
 from trainkit.nn.weights import Arrays
 from trainkit.runs.checkpoint import NEXT_STEP
 
-_ROWS, _AVERAGES = "progress/errors", "progress/averages"
+_ROWS, _AVERAGES, _LATEST = "progress/errors", "progress/averages", "progress/latest"
 _AVERAGED = ("train_loss", "train_top1_error", "val_loss", "val_top1_error")
 _VALIDATION_DECAY = 0.95
 
@@ -22,6 +23,11 @@ def rows_of(state: Arrays) -> list[Row]:
     return [Row(int(step), float(train), float(held)) for step, train, held in state.get(_ROWS, ())]
 
 
+def lacks_closing_row(state: Arrays) -> bool:
+    """Whether the run ended between its last step and its last validation, if it has had all."""
+    return _LATEST in state and state[NEXT_STEP] not in [row.step for row in rows_of(state)]
+
+
 class History:
     def __init__(self, state: Arrays, train_decay: float) -> None:
         # A finished run's closing row is left out, so an extended run equals a longer one.
@@ -30,21 +36,23 @@ class History:
             name: float(value)
             for name, value in zip(_AVERAGED, state.get(_AVERAGES, ()), strict=False)
         }
-        self._train_decay = train_decay
+        self._train_decay, self._latest = train_decay, tuple(state.get(_LATEST, ()))
 
     def add_step(self, step: int, loss: float, error: float) -> None:
+        self._latest = loss, error
         self._blend(self.averages, step, self._train_decay, train_loss=loss, train_top1_error=error)
 
-    def add_row(
-        self, step: int, train_error: float, loss: float, error: float, *, closing: bool
-    ) -> dict[str, float]:
-        """Adds a validation. Returns the four averages, by their tags in TensorBoard."""
+    def add_row(self, step: int, score: Score, *, closing: bool) -> dict[str, float]:
+        """Adds a validation. Returns it, the latest step and the averages, by their tags."""
+        validation = {"val_loss": score.loss, "val_top1_error": score.error}
         averages = dict(self.averages) if closing else self.averages
-        self._blend(
-            averages, len(self.rows), _VALIDATION_DECAY, val_loss=loss, val_top1_error=error
-        )
-        self.rows.append(Row(step, train_error, error))
-        return {f"{name}_avg": value for name, value in averages.items()}
+        self._blend(averages, len(self.rows), _VALIDATION_DECAY, **validation)
+        self.rows.append(Row(step, float(self._latest[1]), score.error))
+        return {
+            **{f"{name}_avg": value for name, value in averages.items()},
+            **dict(zip(_AVERAGED, (*self._latest, *validation.values()), strict=True)),
+            **({"full_validation_error": score.error} if score.is_full else {}),
+        }
 
     @staticmethod
     def _blend(averages: dict[str, float], count: int, decay: float, **values: float) -> None:
@@ -54,7 +62,8 @@ class History:
 
     def arrays(self) -> Arrays:
         averages = [self.averages[name] for name in _AVERAGED if name in self.averages]
-        return {_ROWS: np.reshape(self.rows, (-1, 3)), _AVERAGES: np.array(averages)}
+        rows = np.reshape(self.rows, (-1, 3))
+        return {_ROWS: rows, _AVERAGES: np.array(averages), _LATEST: np.array(self._latest)}
 
     def csv_line(self, index: int) -> str:
         step, train_error, validation_error = self.rows[index]

@@ -1,4 +1,4 @@
-"""A run: its folder, its lock, and all that training writes and reports."""
+"""A run: its folder, its lock, and what training saves and reports there."""
 
 from __future__ import annotations
 
@@ -7,28 +7,38 @@ import dataclasses
 import itertools
 import json
 import math
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from trainkit import plots
+from trainkit.console import note
 from trainkit.data.dataset import Dataset
-from trainkit.errors import UserError
+from trainkit.errors import Damaged, UserError, WorkerLost
 from trainkit.files import write_atomically
 from trainkit.metrics import Score
-from trainkit.runs import tensor_files
-from trainkit.runs.checkpoint import FORMAT_VERSION, NEXT_STEP, PRIVATE_FILE, Checkpoint
-from trainkit.runs.events import EventWriter
+from trainkit.runs import reports, tensor_files
+from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
 from trainkit.runs.history import History
 from trainkit.runs.progress import Progress
+from trainkit.runs.signals import Stopped
 from trainkit.runtime import tf
 
 MILESTONE_STEPS = 10_000
 TIMED_CHECKPOINTS_KEPT = 2
-_SETTINGS_FILE = "settings.json"  # For people to read. It also marks the folder as ours.
-_OUTPUTS = ("*.index", "*.ckpt*", "checkpoint", "*_error.csv", "curves.png", _SETTINGS_FILE)
+SAVES_IN_A_RUN = 12  # So that even kill -9, in the middle of a save, costs less than a tenth.
+SECONDS_NOT_WORTH_A_SAVE = 5
+_STATE_FILE = "checkpoint"  # Names the newest, for tf.train.latest_checkpoint and TensorBoard.
+
+
+class Diverged(UserError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"Training diverged: {cause}. The checkpoints so far are kept.\n"
+            "Try a lower --init_lr, with --is_use_ckpt or a new --version."
+        )
 
 
 def folder_of(version: str) -> Path:
@@ -40,7 +50,7 @@ class Run:
 
     def __init__(self, version: str, *, writes: bool) -> None:
         self.version, self.folder, self._writes = version, folder_of(version), writes
-        self._csv = self.folder / f"{version}_error.csv"
+        self._damaged: list[Path] = []
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Run:
@@ -71,15 +81,18 @@ class Run:
 
     def _is_foreign(self) -> bool:
         with contextlib.suppress(OSError, ValueError):
-            if "cifar10_train_format" in json.loads((self.folder / _SETTINGS_FILE).read_bytes()):
+            settings = json.loads((self.folder / reports.SETTINGS_FILE).read_bytes())
+            if "cifar10_train_format" in settings:
                 return False
-        if newest := self.newest_checkpoint():
-            return not tensor_files.read_description(newest)
-        return any(any(self.folder.glob(pattern)) for pattern in _OUTPUTS)
+        for prefix in reversed(tensor_files.in_folder(self.folder)):
+            with contextlib.suppress(Damaged):
+                return not tensor_files.read_description(prefix)
+        outputs = ("*.index", "*.ckpt*", _STATE_FILE, *reports.PATTERNS)
+        return any(any(self.folder.glob(pattern)) for pattern in outputs)
 
     def _remove_if_unused(self) -> None:
-        if [path.name for path in self.folder.iterdir()] == [".lock"]:
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            if [path.name for path in self.folder.iterdir()] == [".lock"]:
                 (self.folder / ".lock").unlink()
                 self.folder.rmdir()
 
@@ -87,77 +100,90 @@ class Run:
         names = (f"{self.version}_{number}" for number in itertools.count(2))
         return next(name for name in names if not folder_of(name).exists())
 
-    def newest_checkpoint(self) -> Path | None:
-        return next(reversed(tensor_files.in_folder(self.folder)), None)
+    def newest_checkpoint(self, load: Callable[[Path], Checkpoint]) -> Checkpoint | None:
+        """Passes over damaged ones. If there is none, the folder must hold no run's history."""
+        for prefix in reversed(tensor_files.in_folder(self.folder)):
+            try:
+                return load(prefix)
+            except Damaged as error:
+                note(f"{error}\nIt is kept. Trying the checkpoint before it.")
+                self._damaged.append(prefix)
+        tables = (csv.read_bytes() for csv in self.folder.glob("*_error.csv"))
+        if self._damaged or self._last_saved() > 0 or any(t.count(b"\n") > 2 for t in tables):
+            raise UserError(
+                f"{self.folder} holds the history of a run, which stays as it is, but no usable "
+                f"checkpoint.\nPut its checkpoints back, or add --version={self.unused_version()}."
+            )
+        return None
+
+    def _last_saved(self) -> int:
+        """The steps that the newest checkpoint had had, even if it has gone."""
+        state = self.folder / _STATE_FILE
+        found = state.is_file() and re.search(rb'-(\d+)"', state.read_bytes())
+        return int(found[1]) + 1 if found else 0
 
     def begin(
         self, first: Checkpoint, data: Dataset, work_from: Callable[[int], float], graph: tf.Graph
     ) -> None:
-        """Takes the CSV and the events back to the checkpoint that training starts from."""
-        self._settings = first.settings
-        self._title = f"{first.description.network().title} on {data.title}"
-        steps, size = (
-            range(first.next_step, first.settings["train_steps"]),
-            first.settings["train_batch_size"],
-        )
-        self._progress = Progress(steps, size, work_from, data.validation_name)
+        """`work_from` gives the cost of the steps from a given one on."""
+        self._settings, self._work_from = first.settings, work_from
+        self._steps_done = self._steps_saved = first.next_step
+        self._saved_at = time.monotonic()
         self._history = History(first.state, first.settings["train_ema_decay"])
-        self._saved_at = self._drawn_at = time.monotonic()
-        self._cleanup.callback(self._progress.close)
-        if not self._writes:
-            return
-        readable = {"cifar10_train_format": FORMAT_VERSION, **first.settings}
-        write_atomically(self.folder / _SETTINGS_FILE, json.dumps(readable, indent=2).encode())
-        write_atomically(
-            self.folder / PRIVATE_FILE, first.private.to_json(first.description.run_id)
+        title = f"{first.description.network().title} on {data.title}"
+        self._reports = reports.Reports(
+            self.folder / f"{self.version}_error.csv", title, self._history
         )
-        write_atomically(self._csv, self._history.csv().encode())
-        self._events = EventWriter(self.folder, first.next_step, graph)
-        self._cleanup.callback(self._events.close)
+        if self._writes:
+            if self._last_saved() > first.next_step:
+                archive = reports.pack_away(self.folder)
+                note(f"Some saved steps will run again. Their reports are kept in {archive}.")
+            for prefix in self._damaged:
+                tensor_files.set_aside(prefix)
+            self._reports.begin(first, graph)
+            self._cleanup.callback(self._reports.close)
+        steps = range(first.next_step, first.settings["train_steps"])
+        batch_size = first.settings["train_batch_size"]
+        self._progress = Progress(steps, batch_size, work_from, data.validation_name)
+        self._cleanup.callback(self._progress.close)
 
     def add_step(self, step: int, loss: float, error: float) -> None:
         if not math.isfinite(loss):
-            raise _diverged(f"the loss is {loss} at step {step}")
-        self._loss, self._error = loss, error
+            raise Diverged(f"the loss is {loss} at step {step}")
         self._history.add_step(step, loss, error)
+        self._steps_done = step + 1
         self._progress.step_done(step)
 
     def report(self, step: int, score: Score, more: Mapping[str, float], summaries: bytes) -> None:
         """Writes a validation beside the latest step's loss and error."""
         closing = step == self._settings["train_steps"]
         if closing and not math.isfinite(score.loss):
-            raise _diverged(f"the validation loss is {score.loss} after the last step")
-        scalars = {
-            **self._history.add_row(step, self._error, score.loss, score.error, closing=closing),
-            **more,
-            "train_loss": self._loss,
-            "train_top1_error": self._error,
-            "val_loss": score.loss,
-            "val_top1_error": score.error,
-            **({"full_validation_error": score.error} if score.is_full else {}),
-        }
+            raise Diverged(f"the validation loss is {score.loss} after the last step")
+        scalars = {**self._history.add_row(step, score, closing=closing), **more}
         self._progress.report(step, scalars)
-        if not self._writes:
-            return
-        with self._csv.open("a") as file:
-            file.write(self._history.csv_line(len(self._history.rows) - 1))
-        self._events.add(step, scalars, summaries)
-        if closing or time.monotonic() - self._drawn_at > 60:  # Drawing costs a few steps' time.
-            picture = plots.curves(self._history.rows, self._title)
-            write_atomically(self.folder / "curves.png", picture)
-            self._drawn_at = time.monotonic()
+        if self._writes:
+            self._reports.add(step, scalars, summaries)
 
-    def is_save_due(self, step: int) -> bool:
-        is_time = time.monotonic() - self._saved_at >= self._settings["checkpoint_secs"]
-        return self._writes and (is_time or step % MILESTONE_STEPS == 0)
+    def is_save_due(self) -> bool:
+        seconds = time.monotonic() - self._saved_at
+        at_stake = self._work_from(self._steps_saved) - self._work_from(self._steps_done)
+        is_much = (
+            at_stake >= self._work_from(0) / SAVES_IN_A_RUN and seconds > SECONDS_NOT_WORTH_A_SAVE
+        )
+        is_time = seconds >= self._settings["checkpoint_secs"]
+        return self._writes and (is_much or is_time or self._is_milestone())
 
-    def save(self, step: int, now: Checkpoint, *, keep: bool = False) -> Checkpoint:
-        """Writes the checkpoint that follows the update of `step`, and prunes timed ones."""
-        arrays = now.weights | now.state
+    def _is_milestone(self) -> bool:
+        is_end = self._steps_done == self._settings["train_steps"]
+        return is_end or (self._steps_done - 1) % MILESTONE_STEPS == 0
+
+    def save(self, now: Checkpoint) -> Checkpoint:
+        """Writes the checkpoint that follows the latest step, and prunes those that were timed."""
+        step, arrays = self._steps_done - 1, now.weights | now.state
         if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-            raise _diverged(f"{broken[0]} is not finite after step {step}")
+            raise Diverged(f"{broken[0]} is not finite after step {step}")
         prefix = self.folder / f"model.ckpt-{step}"
-        timed = "" if keep or step % MILESTONE_STEPS == 0 else prefix.name
+        timed = "" if self._is_milestone() else prefix.name
         saved = dataclasses.replace(
             now,
             source=str(prefix),
@@ -166,26 +192,43 @@ class Run:
         )
         if self._writes:
             saved.write(prefix)
-            # For tf.train.latest_checkpoint and TensorBoard. Relative, so that the folder can move.
-            state = f'model_checkpoint_path: "{prefix.name}"\n'
-            write_atomically(self.folder / "checkpoint", state.encode())
-            self._prune(now.description.run_id)
-        self._saved_at = time.monotonic()
+            with self._reports.attempt(_STATE_FILE):
+                state = f'model_checkpoint_path: "{prefix.name}"\n'  # Relative: folders move.
+                write_atomically(self.folder / _STATE_FILE, state.encode())
+                self._prune(now.description.run_id)
+            self._reports.draw(now=step > 0 and not (self.folder / "curves.png").exists())
+        self._steps_saved, self._saved_at = step + 1, time.monotonic()
         return saved
+
+    @contextlib.contextmanager
+    def saved_if_cut_short(self, checkpoint: Callable[[], Checkpoint]) -> Iterator[None]:
+        """Whatever ends training inside this block, its last good step is saved first."""
+        try:
+            yield
+        except (Diverged, WorkerLost):
+            raise
+        except BaseException as cause:
+            try:
+                is_unsaved = self._writes and self._steps_done > self._steps_saved
+                # If the two counts differ, an update was cut off from its record.
+                if is_unsaved and (now := checkpoint()).next_step == self._steps_done:
+                    self.save(now)
+            except UserError as error:
+                if isinstance(cause, Stopped):
+                    raise
+                if str(error) != str(cause):
+                    note(str(error))
+            if self._writes and self._steps_saved:
+                step = self._steps_saved - 1
+                note(f"Saved after step {step:,}. The same command continues the run.")
+            raise
 
     def _prune(self, run_id: str) -> None:
         timed = []
         for prefix in tensor_files.in_folder(self.folder):
-            with contextlib.suppress(UserError):
+            with contextlib.suppress(Damaged):
                 stored = tensor_files.read_description(prefix)
                 if (stored.get("run_id"), stored.get("timed")) == (run_id, prefix.name):
                     timed.append(prefix)
         for prefix in timed[:-TIMED_CHECKPOINTS_KEPT]:
             tensor_files.remove(prefix)
-
-
-def _diverged(cause: str) -> UserError:
-    return UserError(
-        f"Training diverged: {cause}. The checkpoints so far are kept.\n"
-        "Try a lower --init_lr, with --is_use_ckpt or a new --version."
-    )

@@ -1,6 +1,7 @@
 """TensorFlow's checkpoint files, as dictionaries of arrays with a JSON description inside."""
 
 import contextlib
+import itertools
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkit.errors import UserError
+from trainkit.errors import Damaged, UserError
 from trainkit.files import publish
 from trainkit.nn.weights import Arrays
 from trainkit.runtime import tf
@@ -71,7 +72,7 @@ def _opened(prefix: Path) -> Iterator[Any]:
             yield tf.train.NewCheckpointReader(str(readable))
         except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
             cause = str(getattr(error, "message", error)).split("\n")[0]
-            raise UserError(f"{prefix} is damaged, or is no checkpoint: {cause}") from error
+            raise Damaged(f"{prefix} is damaged, or is no checkpoint: {cause}") from error
 
 
 def read_description(prefix: Path) -> dict[str, Any]:
@@ -112,6 +113,13 @@ def write(prefix: Path, arrays: Arrays, description: dict[str, Any]) -> None:
         ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def set_aside(prefix: Path) -> None:
+    """Renames a damaged checkpoint's files, so that a new one of that step cannot replace them."""
+    for file in files_of(prefix):
+        names = (Path(f"{file}.damaged{number or ''}") for number in itertools.count())
+        file.rename(next(name for name in names if not name.exists()))
 
 
 def remove(prefix: Path) -> None:

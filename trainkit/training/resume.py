@@ -23,13 +23,12 @@ _NOT_REPEATED = ("version", "is_use_ckpt", "ckpt_path", "data_dir", "num_replica
 
 def checkpoint_to_continue(settings: Settings, run: Run) -> tuple[Checkpoint | None, str]:
     """Returns the checkpoint, if any, and a digest of the one that the run first came from."""
-    newest_path = run.newest_checkpoint()
-    newest = loading.load(newest_path, settings.model) if newest_path else None
+    newest = run.newest_checkpoint(lambda prefix: loading.load(prefix, settings.model))
     origin = newest.description.origin if newest else ""
     if newest and not newest.description.settings:
         raise UserError(
-            f"Another program wrote {newest_path}. To continue from it, add --is_use_ckpt "
-            f"--ckpt_path={newest_path} --version={run.unused_version()}."
+            f"Another program wrote {newest.source}. To continue from it, add --is_use_ckpt "
+            f"--ckpt_path={newest.source} --version={run.unused_version()}."
         )
     if not settings.is_use_ckpt or not settings.ckpt_path:
         if settings.is_use_ckpt and not newest:
@@ -50,7 +49,7 @@ def checkpoint_to_continue(settings: Settings, run: Run) -> tuple[Checkpoint | N
     is_origin = _digest(named) == origin and not Path(named.source).parent.samefile(run.folder)
     if not is_origin and _digest(named) != _digest(newest):
         raise UserError(
-            f"{run.folder} has a history of its own, up to {newest_path}, which would be lost.\n"
+            f"{run.folder} has a history of its own, up to {newest.source}, which would be lost.\n"
             f"To continue from {named.source}, add --version={run.unused_version()}."
         )
     return newest, origin

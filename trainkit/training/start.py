@@ -18,6 +18,7 @@ from trainkit.nn import weights
 from trainkit.nn.network import Network, look_up
 from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays, Weight
 from trainkit.runs.checkpoint import Checkpoint, Description, Private, as_stored
+from trainkit.runs.history import lacks_closing_row
 from trainkit.runs.run import Run
 from trainkit.settings import in_steps, resolve, used, why_unused
 from trainkit.training import resume
@@ -35,6 +36,11 @@ class Start(NamedTuple):
     dataset: Dataset
     declared: dict[str, Weight]
     first: Checkpoint  # Its source is empty, unless the run continues.
+
+    @property
+    def is_finished(self) -> bool:
+        left = self.settings.train_steps - self.first.next_step
+        return left < 0 or (left == 0 and not lacks_closing_row(self.first.state))
 
 
 @contextlib.contextmanager
