@@ -19,7 +19,7 @@ from trainkit.commands import command_line
 from trainkit.data import batches
 from trainkit.data.batches import Batch
 from trainkit.metrics import Score
-from trainkit.model.classifier import classify_array
+from trainkit.model import arrays
 from trainkit.nn import layers, randomness
 from trainkit.nn.network import Mode
 from trainkit.runs.checkpoint import Checkpoint
@@ -77,13 +77,13 @@ class Train:
         run.report(steps.stop, self.validate(steps.stop, full=True), self._rate(steps.stop), b"")
         return run.save(self.variables.checkpoint())
 
-    def test(self, test_image_array: np.ndarray) -> np.ndarray:
+    def test(self, test_image_array: Any) -> np.ndarray:
         """Returns the softmax probabilities of --test_ckpt_path, or of the run's newest checkpoint.
 
-        Takes any number of whitened NHWC images. Every model also takes them raw, as uint8.
+        Takes any number of NHWC images, from 0 to 255. The classic ResNet also takes them whitened.
         """
         FLAGS.read_arguments()
-        return classify_array(test_image_array, for_use(FLAGS.assigned("eval"), "eval"))
+        return arrays.classify(test_image_array, for_use(FLAGS.assigned("eval"), "eval"))
 
     # The original's three helpers, which the loop calls. ------------------------------------------
 

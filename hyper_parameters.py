@@ -28,7 +28,7 @@ class Settings(flags.Resolved):
 
     heading("Data")
     dataset: str = flag("cifar10", "folder is your own photos. shapes is synthetic and built in.",
-                        flags.OneOf(DATASETS), commands="train eval")
+                        flags.OneOf(DATASETS), commands="train eval predict export")
     data_dir: str = flag("cifar10_data", "Where the data is, or is downloaded to.", PATH,
                          commands="train eval predict export", affects_result=False)
     validation_size: int = flag(0, "Training images to hold out. 0 validates on test ones.", INDEX)
@@ -44,7 +44,8 @@ class Settings(flags.Resolved):
     width: int = flag(16, "Channels of the ResNet's first stage. Later stages double them.", COUNT)
     depth_multiplier: float = flag(1.0, "Scales Inception's channel counts.", POSITIVE)
     image_size: int = flag(32, "Pixels a side. Inception takes 107 to 330; the ResNet, on photos, "
-                           "a multiple of 4.", COUNT)
+                           "a multiple of 4.", flags.between(1, 16384),
+                           commands="train eval predict export")
 
     heading("Training")
     train_steps: int = flag(80000, "Updates to run. Raise it to extend a run.", COUNT,

@@ -72,7 +72,15 @@ def test_help_lists_our_flags_only_and_a_commands_help_only_its_own(command):
     assert "predict [PATH...]" in text and "Examples" in text and "logtostderr" not in text
     flags = {line.split("=")[0] for line in command("eval", "--help").out.split("\n  --")[1:]}
     assert flags == {
-        *("version", "dataset", "data_dir", "model", "test_ckpt_path", "test_batch_size"),
+        *(
+            "version",
+            "dataset",
+            "data_dir",
+            "model",
+            "image_size",
+            "test_ckpt_path",
+            "test_batch_size",
+        ),
         *("json", "batch_statistics", "tta", "output"),
     }
 

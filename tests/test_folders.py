@@ -43,6 +43,18 @@ def test_new_photos_are_noticed_and_old_ones_keep_their_side(train, command, mak
     assert "disc/copy.png" in after["train"] and len(after["validation"]) == 8
 
 
+def test_the_length_in_steps_survives_other_photos_and_another_batch(train, command, make_photos):
+    flags = FOLDER | {"train_steps": None, "epochs": 4, "checkpoint_secs": 0}
+    make_photos("photos")
+    train(**flags)
+    assert "finished" in command("--is_use_ckpt", version="a", train_batch_size=4).out
+    os.remove("logs_a/model.ckpt-7.index")
+    for photo in Path("photos").glob("*/0_[1-6].png"):
+        photo.unlink()
+    assert "at step 7 of 8" in command("--is_use_ckpt", version="a").err
+    assert [description_of("logs_a")["settings"][f"decay_step{n}"] for n in (0, 1)] == [4, 6]
+
+
 def test_eval_recognises_moved_photos_and_matches_other_classes_by_name(
     train, command, make_photos
 ):

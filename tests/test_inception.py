@@ -212,6 +212,22 @@ def test_a_slim_checkpoint_is_recognised(reference, seeded, slim_arrays, command
     np.testing.assert_equal(arrays_of("logs_test_110")[name], arrays[name])
 
 
+def test_slims_averages_slots_and_image_size_are_understood(seeded, command):
+    declared = weights.declare(InceptionV3(image_size=224, num_classes=3, depth_multiplier=0.25))
+    averaged = {name: seeded["seeded_weight"](name, w.shape) for name, w in declared.items()}
+    arrays = {name: -array for name, array in averaged.items()}
+    arrays |= {f"{name}/ExponentialMovingAverage": array for name, array in averaged.items()}
+    for slot in ("Adagrad", "Adadelta", "Adadelta_1", "Ftrl", "Ftrl_1"):
+        arrays[f"InceptionV3/Logits/Conv2d_1c_1x1/biases/{slot}"] = np.zeros(3, np.float32)
+    save_plainly(arrays, "slim/model.ckpt-9")
+    np.testing.assert_equal(loading.load("slim").weights, averaged)
+    assert loading.load("slim").description.input_size == 224
+    message = command("eval", test_ckpt_path="slim", status=1).err
+    assert "Taking 224" in message and "Using the ExponentialMovingAverage" in message
+    result = command("export", test_ckpt_path="slim", image_size=240, output="model")
+    assert "[batch, 240, 240, 3]" in result.out and "Taking" not in result.err
+
+
 def test_imagenet_weights_give_timms_answers(reference, seeded, command):
     restored = loading.load("pretrained:imagenet")
     with Classifier(restored) as classifier:

@@ -5,15 +5,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import (
+    ROOT,
     arrays_of,
     as_the_original_saves,
     contents_of,
     save_plainly,
+    settings_of,
     write_cifar_pickles,
 )
 from PIL import Image
 
+from hyper_parameters import UserError
 from trainkit.data import cifar
+from trainkit.model import loading
 from trainkit.runs import tensor_files
 from trainkit.runtime import tf
 
@@ -90,6 +94,74 @@ def test_init_from_keeps_the_body_and_replaces_the_head(trained, command, make_p
         "Continuing" in command(version="same", dataset="shapes", **flags | {"train_steps": 2}).err
     )
     assert "ResNet-8" in command(dataset="shapes", num_residual_blocks=3, **flags, status=1).err
+
+
+def test_an_unfinished_run_is_called_so_and_an_untrained_one_must_be_named(trained, train, command):
+    shutil.copytree(ROOT / "tests/data/format_1/logs_classic", "logs_old")
+    shutil.copytree(trained, "logs_new", ignore=shutil.ignore_patterns("model.ckpt-299*"))
+    Image.new("RGB", (9, 9)).save("a.png")
+    for number, words in enumerate(("eval", "predict a.png", "export --output=model{}")):
+        assert "step 2 of 8" in command(*words.format(number).split(), version="old").err
+        message = command(*words.split(), version="new", status=1).err
+        assert "step 0 of 300" in message and "untrained" in message
+        named = command(*words.split(), test_ckpt_path="logs_new/model.ckpt-0")
+        assert "step 0 of 300" in named.err
+    assert "untrained" in command(init_from="logs_new", dataset="shapes", status=1).err
+    assert "step 2 of 8" in train(init_from="logs_old", width=2).err
+    assert "unfinished" not in command("predict", "a.png", test_ckpt_path=trained).err
+
+
+def test_init_from_keeps_the_image_size(train, command, make_photos):
+    photos = {"dataset": "folder", "data_dir": make_photos("photos"), "train_steps": 2}
+    train(**photos, image_size=16)
+    assert "image_size=16" in command(**photos, recipe="finetune", init_from="logs_a").err
+    assert settings_of("test_110")["image_size"] == 16
+    assert "photos of 16 px" in train(init_from="logs_a", version="small").err
+    assert "records its size" in command("eval", version="a", image_size=32, status=1).err
+
+
+def test_a_fork_of_the_original_takes_its_statistics_from_its_own_photos(
+    train, command, make_photos
+):
+    photos = {"dataset": "folder", "data_dir": "photos"}
+    make_photos("photos/train", count=30)
+    make_photos("photos/val", count=30, seed=1)
+    train(**photos, train_steps=60)
+    save_plainly(as_the_original_saves("logs_a"), "fork/model.ckpt-59")
+    own = command("eval", "--json", version="a").json
+    fork = command("eval", "--json", test_ckpt_path="fork", **photos)
+    assert "in this order: disc, rows" in fork.err and own["top1_error"] < 0.15
+    assert fork.json["loss"] == pytest.approx(own["loss"], rel=0.1)
+    # In batches of one class each, this would be near chance.
+    by_batch = command("eval", "--json", "--batch_statistics", version="a", test_batch_size=30).json
+    assert by_batch["top1_error"] == pytest.approx(own["top1_error"], abs=0.07)
+
+    assert "Give --dataset" in command("predict", "photos", test_ckpt_path="fork", status=1).err
+    assert (
+        "own data" in command("predict", ".", test_ckpt_path="fork", dataset="shapes", status=1).err
+    )
+    assert len(command("predict", "photos/val", test_ckpt_path="fork", **photos).rows) == 60
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("1:rose: red\n0:daisy\n", ("daisy", "rose: red")),
+        ("\ufeff0 : été \r\n\r\n1:été", ("été (0)", "été (1)")),
+        ("daisy\nrose\n\n", ("daisy", "rose")),
+        ("1:daisy\n2:rose", None),
+        ("0:daisy\nrose", None),
+        ("daisy", None),
+    ],
+)
+def test_labels_beside_a_foreign_checkpoint_name_its_classes(text, names):
+    save_plainly({"conv1_0/x": np.zeros(1), "fc/fc_bias": np.zeros(2)}, "old/model.ckpt")
+    Path("old/labels.txt").write_bytes(text.encode())
+    if names:
+        assert loading.load("old").description.class_names == names
+    else:
+        with pytest.raises(UserError, match="one line for each"):
+            loading.load("old")
 
 
 def test_the_originals_resnet32_scores_as_published(reference, command):

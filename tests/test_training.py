@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 from pathlib import Path
 
@@ -8,11 +9,14 @@ from helpers import (
     FAST,
     TINY,
     TOY,
+    TWO_HEADS,
     arrays_of,
     assert_same_run,
     events_of,
+    finished,
     keywords,
     settings_of,
+    start,
     write_cifar_pickles,
 )
 from PIL import Image
@@ -133,7 +137,7 @@ def test_ties_and_nans_are_never_correct():
     scores = np.float32([[3, 1, 2], [1, 1, 0], [nan, 0, 0], [5, nan, 0], [2, 3, 1], [0, 0, 0]])
     labels = np.zeros(6, int)
     for k, wrong in [(1, [0, 1, 1, 1, 1, 1]), (2, [0, 0, 1, 1, 0, 1])]:
-        assert list(metrics.mistakes(scores, labels, k)) == wrong
+        assert list(metrics.verdicts(scores, labels)["rank"] > k) == wrong
         assert float(Train().top_k_error(scores, labels, k)) == pytest.approx(np.mean(wrong))
 
 
@@ -155,6 +159,47 @@ def test_train_test_takes_any_number_of_whitened_images(trained):
     np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
     np.testing.assert_allclose(Train().test(images[:1]), probabilities[:1], atol=1e-4)
     assert Train().test(whitened[:0]).shape == (0, 10)
+
+
+def test_train_test_takes_pixels_in_any_form_and_refuses_other_scales(trained):
+    FLAGS.test_ckpt_path = str(trained)
+    images = shapes.generate(20, seed=5)[0]
+    expected = Train().test(images)
+    for same in (
+        images.astype(np.float32),
+        images.astype(int),
+        images.tolist(),
+        list(images * 1.0),
+    ):
+        np.testing.assert_allclose(Train().test(same), expected, atol=1e-5)
+    standardised = (images - images.mean()) / images.std()
+    for unclear in (
+        images / 255,
+        images / 127.5 - 1,
+        standardised,
+        images * 257.0,
+        images * np.nan,
+    ):
+        with pytest.raises(UserError, match="neither pixels"):
+            Train().test(unclear)
+
+
+def test_the_fast_network_leaves_no_graph_behind(train):
+    def graphs():
+        gc.collect()
+        return sum(type(thing) is tf.Graph for thing in gc.get_objects())
+
+    train(**FAST, train_steps=1, small_images="")
+    before, FLAGS.version = graphs(), "a"
+    Train().test(np.zeros((1, 32, 32, 3), np.uint8))
+    train(**FAST, train_steps=1, small_images="", version="b")
+    assert graphs() == before
+
+
+def test_deterministic_ops_can_be_asked_for():
+    how = {"env": {"TF_DETERMINISTIC_OPS": "1"}}
+    finished(start(how=how, **TINY | TWO_HEADS))
+    finished(start("eval", how=how, version="a", model="toy:TwoHeads"))
 
 
 def test_muon_follows_the_gradients_singular_vectors():
@@ -182,7 +227,7 @@ def test_the_fast_recipe_learns(train, command, precision):
     assert command("eval", "--json", version="a").json["top1_error"] < 0.3
     FLAGS.version = "a"
     with pytest.raises(UserError, match="not trained on whitened"):
-        Train().test(np.zeros((1, 32, 32, 3), np.float32))
+        Train().test(cifar10_input.whitening_image(shapes.generate(2, 0)[0]))
 
 
 @pytest.mark.parametrize(
@@ -196,6 +241,11 @@ def test_auto_is_bfloat16_only_on_a_cpu_that_has_it(train, monkeypatch, features
     assert f"in {chosen}," in train(**TOY, precision="auto").err
     train(**TOY, version="named", precision=chosen)
     assert_same_run("a", "named")
+    Path("cpuinfo").write_text("flags : sse")
+    message = train(**TOY, precision="auto", train_steps=7).err
+    assert ("chooses float32 here, but the run so far was in bf" in message) == (
+        chosen != "float32"
+    )
 
 
 def test_train_returns_its_result_and_leaves_flags_alone(capsys, command):

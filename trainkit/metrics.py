@@ -21,12 +21,19 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return np.exp(log_softmax(logits)).astype(np.float32)
 
 
-def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> float:
-    return float(-log_softmax(logits)[np.arange(len(labels)), labels].mean())
+# All that is kept of an image's logits, so that memory does not grow with the classes.
+VERDICT = np.dtype([("rank", float), ("loss", float), ("predicted", int), ("probability", float)])
 
 
-def mistakes(logits: np.ndarray, labels: np.ndarray, k: int = 1) -> np.ndarray:
-    """Whether each label misses the top k. A tie or a NaN counts against it."""
-    own = logits[np.arange(len(labels)), labels, None]
-    rank = np.sum(~(logits < own), axis=1)
-    return (rank > k) | np.isnan(logits).any(axis=1)
+def verdicts(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A label is in the top k if its rank is at most k. A tie or a NaN counts against it."""
+    found, logs, own = (
+        np.zeros(len(labels), VERDICT),
+        log_softmax(logits),
+        (np.arange(len(labels)), labels),
+    )
+    ranks = np.sum(~(logits < logits[own][:, None]), axis=1)
+    found["rank"] = np.where(np.isnan(logits).any(axis=1), np.inf, ranks)
+    found["loss"], found["predicted"] = -logs[own], logits.argmax(axis=1)
+    found["probability"] = np.exp(logs.max(axis=1))
+    return found

@@ -71,24 +71,25 @@ def curves(rows: Sequence[tuple[int, float, float]], title: str) -> bytes:
 
 
 @_matplotlib()
-def confusion_matrix(counts: np.ndarray, class_names: Sequence[str], title: str) -> bytes:
-    """Rows are true classes. Names are drawn for up to 100 classes, and counts for up to 20."""
+def confusion_matrix(
+    counts: np.ndarray, totals: np.ndarray, class_names: Sequence[str], title: str
+) -> bytes:
+    """Rows are true classes, of `totals` images each. Counts are drawn for up to 20 classes."""
     from matplotlib.colors import PowerNorm
 
     classes = len(class_names)
     side = min(max(5.5, 2 + 0.5 * classes), 15)
     figure = _figure(side + 1, side, title)
     axes = figure.subplots()
-    shares = 100 * counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    shares = 100 * counts / np.maximum(totals[:, None], 1)
     # The gamma makes the few mistakes visible beside the diagonal.
     image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100))
     figure.colorbar(image, shrink=0.7, label="% of the true class")
     axes.set(xlabel="predicted class", ylabel="true class")
-    if classes <= 100:
-        names, size = [_literal(name, 24) for name in class_names], 10 if classes <= 20 else 7
-        axes.set_xticks(range(classes), names, rotation=60, ha="right", rotation_mode="anchor")
-        axes.set_yticks(range(classes), names)
-        axes.tick_params(labelsize=size)
+    names = [_literal(name, 24) for name in class_names]
+    axes.set_xticks(range(classes), names, rotation=60, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(classes), names)
+    axes.tick_params(labelsize=10 if classes <= 20 else 7)
     if classes <= 20:
         for (row, column), count in np.ndenumerate(counts):
             colour = "white" if shares[row, column] > 40 else "black"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 # TensorFlow reads these once, on import. oneDNN doubles the speed, but is off on many CPUs.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # A strategy ignores the session's.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -55,10 +56,10 @@ else:
 
 
 def session_config() -> "tf.ConfigProto":
+    # Or a recent GPU would compute "float32" with ten bits of mantissa.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
     # Two ops at a time let the small ones hide behind the convolutions, which use every core.
-    config = tf.ConfigProto(inter_op_parallelism_threads=2, allow_soft_placement=True)
-    config.gpu_options.allow_growth = True
-    return config
+    return tf.ConfigProto(inter_op_parallelism_threads=2, allow_soft_placement=True)
 
 
 def gpu_count() -> int:

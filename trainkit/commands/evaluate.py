@@ -9,23 +9,26 @@ import numpy as np
 
 from hyper_parameters import Settings
 from trainkit import metrics, plots
-from trainkit.console import note, printable, progress
+from trainkit.console import listing, note, printable, progress
 from trainkit.data import sources
-from trainkit.data.batches import index_batches, prefetched
+from trainkit.data.batches import index_batches, mixed_batches, prefetched
 from trainkit.data.dataset import Images
 from trainkit.data.folder import Photos
 from trainkit.errors import UserError
 from trainkit.files import write_atomically
+from trainkit.model import foreign, loading
 from trainkit.model.classifier import load_for_use, open_for_use, with_data_of
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.settings import why_unused
 
 MISTAKES_SHOWN = 24
+CLASSES_SHOWN = 100
 
 
 class ScoredImages(NamedTuple):
     images: Images
     labels: np.ndarray  # As the model numbers its classes.
+    class_names: tuple[str, ...]  # The model's.
     split: str
     title: str
 
@@ -62,14 +65,17 @@ def evaluate(settings: Settings) -> Evaluation:
             Path(settings.output).mkdir(parents=True, exist_ok=True)
         answer = classifier.logits_with_tta if settings.tta else classifier.logits
         batches = index_batches(np.arange(len(data.labels)), settings.test_batch_size)
+        if settings.batch_statistics:
+            batches = mixed_batches(data.images, settings.test_batch_size)
+        verdicts = np.zeros(len(data.labels), metrics.VERDICT)
         loaded = prefetched(data.images.plain, batches)
-        shown = progress(loaded, total=len(batches), unit=" batches")
-        logits = np.concatenate([answer(batch) for batch in shown])
+        for rows, batch in zip(progress(batches, unit=" batches"), loaded, strict=True):
+            verdicts[rows] = metrics.verdicts(answer(batch), data.labels[rows])
 
     heading = f"{classifier.network.title} on {data.title}"
     if settings.output:
-        _draw(Path(settings.output), logits, data, checkpoint.description.class_names, heading)
-    return Evaluation(heading, _scores(logits, data, checkpoint, settings))
+        _draw(Path(settings.output), verdicts, data, heading)
+    return Evaluation(heading, _scores(verdicts, data, checkpoint, settings))
 
 
 def _images_to_score(settings: Settings, checkpoint: Checkpoint) -> ScoredImages:
@@ -94,32 +100,40 @@ def _images_to_score(settings: Settings, checkpoint: Checkpoint) -> ScoredImages
     split = "test" if "test" in data.parts else next(iter(data.parts))
     if isinstance(images := data.parts[split], Photos):
         images = dataclasses.replace(images, crop_fraction=model.crop_fraction)
-    numbers = {name: number for number, name in enumerate(model.class_names)}
+    names = model.class_names
+    if names == foreign.placeholder_names(len(data.class_names)) and set(names) != set(
+        data.class_names
+    ):
+        names = data.class_names
+        note(f"Taking the model's unnamed classes to be, in this order: {listing(names, 10)}.")
+    numbers = {name: number for number, name in enumerate(names)}
     if unknown := [name for name in data.class_names if name not in numbers]:
         raise UserError(
             f"The data has the class {unknown[0]}, which the model does not know. "
             "Give the --dataset and --data_dir that it was trained for."
         )
     labels = np.array([numbers[name] for name in data.class_names])[images.labels]
-    return ScoredImages(images, labels, split, data.title)
+    return ScoredImages(images, labels, names, split, data.title)
 
 
 def _scores(
-    logits: np.ndarray, data: ScoredImages, checkpoint: Checkpoint, settings: Settings
+    verdicts: np.ndarray, data: ScoredImages, checkpoint: Checkpoint, settings: Settings
 ) -> dict[str, Any]:
-    wrong, names = metrics.mistakes(logits, data.labels), checkpoint.description.class_names
+    wrong = verdicts["rank"] > 1
+    counts, mistakes = np.bincount(data.labels), np.bincount(data.labels, wrong)
     return {
         "top1_error": float(wrong.mean()),
-        "top5_error": float(metrics.mistakes(logits, data.labels, 5).mean()),
-        "loss": metrics.cross_entropy(logits, data.labels),
+        "top5_error": float(np.mean(verdicts["rank"] > 5)),
+        "loss": float(verdicts["loss"].mean()),
         "images": len(wrong),
         "per_class_error": {
-            names[label]: float(wrong[data.labels == label].mean())
-            for label in np.unique(data.labels)
+            data.class_names[label]: float(mistakes[label] / counts[label])
+            for label in np.flatnonzero(counts)
         },
         "split": data.split,
         "checkpoint": checkpoint.source,
         "step": checkpoint.next_step - 1 if checkpoint.next_step else None,
+        "train_steps": loading.planned_steps(checkpoint) if checkpoint.next_step else None,
         "settings": {
             **checkpoint.settings,
             **checkpoint.description.architecture(),
@@ -129,21 +143,25 @@ def _scores(
     }
 
 
-def _draw(
-    output: Path, logits: np.ndarray, data: ScoredImages, names: tuple[str, ...], heading: str
-) -> None:
-    predicted, confidence = logits.argmax(axis=1), metrics.log_softmax(logits).max(axis=1)
-    wrong = np.flatnonzero(metrics.mistakes(logits, data.labels))
-    shown = np.union1d(data.labels, predicted)
+def _draw(output: Path, verdicts: np.ndarray, data: ScoredImages, heading: str) -> None:
+    names, true, predicted = data.class_names, data.labels, verdicts["predicted"]
+    wrong = np.flatnonzero(verdicts["rank"] > 1)
+    title = f"{heading}: {len(wrong) / len(true):.2%} error"
+    shown = np.union1d(true, predicted)
+    if len(shown) > CLASSES_SHOWN:
+        mixed_up = np.bincount([*true[wrong], *predicted[wrong]], minlength=len(names))
+        shown = np.sort(shown[np.argsort(-mixed_up[shown], kind="stable")[:CLASSES_SHOWN]])
+        title += f". The {CLASSES_SHOWN} most confused classes"
+    inside = np.isin(true, shown) & np.isin(predicted, shown)
     counts = np.zeros((len(shown), len(shown)), int)
-    np.add.at(counts, (shown.searchsorted(data.labels), shown.searchsorted(predicted)), 1)
-    title = f"{heading}: {len(wrong) / len(logits):.2%} error"
-    matrix = plots.confusion_matrix(counts, [names[label] for label in shown], title)
+    np.add.at(counts, (shown.searchsorted(true[inside]), shown.searchsorted(predicted[inside])), 1)
+    totals = np.bincount(true, minlength=len(names))[shown]
+    matrix = plots.confusion_matrix(counts, totals, [names[label] for label in shown], title)
     write_atomically(output / "confusion_matrix.png", matrix)
 
-    worst = wrong[np.argsort(-confidence[wrong])][:MISTAKES_SHOWN]
+    worst = wrong[np.argsort(-verdicts["probability"][wrong])][:MISTAKES_SHOWN]
     images = list(data.images.plain(worst)) if len(worst) else []
-    answers = [(names[data.labels[i]], names[predicted[i]], np.exp(confidence[i])) for i in worst]
+    answers = [(names[true[i]], names[predicted[i]], verdicts["probability"][i]) for i in worst]
     sheet = plots.mistakes(images, answers, f"The most confident mistakes of {heading}")
     write_atomically(output / "mistakes.png", sheet)
     note(f"Wrote confusion_matrix.png and mistakes.png to {output}.")

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from trainkit.data.dataset import Images
 from trainkit.nn.randomness import numpy_seeded
 
 Key = TypeVar("Key")
@@ -98,6 +99,15 @@ def statistics_sample(size: int, seed: int) -> np.ndarray:
 
 def index_batches(indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
     return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
+
+
+def mixed_batches(images: Images, batch_size: int, most: int | None = None) -> list[np.ndarray]:
+    """Batches fit for batch norm. Photos are sorted by class; other images keep their order."""
+    size = len(images.labels)
+    if np.count_nonzero(np.diff(images.labels)) >= len(np.unique(images.labels)):
+        return index_batches(np.arange(size)[:most], batch_size)
+    indices = statistics_sample(size, 0)[:most]
+    return np.array_split(indices, -(-len(indices) // batch_size))
 
 
 def prefetched(load: Callable[[Key], Value], keys: Iterable[Key]) -> Iterator[Value]:

@@ -9,15 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from hyper_parameters import FLAGS, Settings
-from trainkit import metrics
 from trainkit.console import note
-from trainkit.data import sources
-from trainkit.data.batches import index_batches
+from trainkit.data import cifar, sources
+from trainkit.data.batches import mixed_batches
 from trainkit.data.dataset import Dataset
 from trainkit.errors import UserError
 from trainkit.model import loading
 from trainkit.nn import behaviour, layers, statistics, weights
-from trainkit.nn.network import Mode, Network
+from trainkit.nn.network import Mode
 from trainkit.nn.weights import BODY, HEAD, Weight
 from trainkit.runs import run, tensor_files
 from trainkit.runs.checkpoint import Checkpoint
@@ -38,8 +37,10 @@ class Classifier:
         self.description, self.network = checkpoint.description, checkpoint.description.network()
         size, supply = self.description.input_size, weights.constants(checkpoint.weights)
         with tf.Graph().as_default() as self.graph:
+            tf.set_random_seed(0)  # TF_DETERMINISTIC_OPS refuses even an unused op without one.
             self.images = tf.placeholder(tf.uint8, [None, size, size, 3], "images")
-            self.prepared = self.network.prepare(self.images)
+            self._pixels = tf.cast(self.images, tf.float32)
+            self.prepared = self.network.prepare(self._pixels)
             self._logits = weights.build(self.network, self.prepared, mode, supply).logits
             self.probabilities = tf.nn.softmax(self._logits, name="probabilities")
         self.session = tf.Session(graph=self.graph, config=session_config())
@@ -51,7 +52,7 @@ class Classifier:
         self.session.close()
 
     def logits(self, images: np.ndarray, *, is_prepared: bool = False) -> np.ndarray:
-        feeds = {self.prepared if is_prepared else self.images: images}
+        feeds = {self.prepared if is_prepared else self._pixels: images}
         logits: np.ndarray = self.session.run(self._logits, feeds)
         return logits
 
@@ -72,25 +73,51 @@ def load_for_use(settings: Settings) -> Checkpoint:
             f"{folder} holds no checkpoint. Name a trained run with --version or --test_ckpt_path, "
             "or try --test_ckpt_path=pretrained:cifar10."
         )
-    checkpoint = loading.load(settings.test_ckpt_path or folder, settings.model)
+    checkpoint = loading.load_trained(settings.test_ckpt_path or folder, settings)
     if "model" in settings.given and (held := checkpoint.description.model) != settings.model:
         raise UserError(f"{checkpoint.source} holds a {held}. Leave --model={settings.model} out.")
+    if loading.given_size(settings) not in (
+        None,
+        size := checkpoint.description.fields["image_size"],
+    ):
+        raise UserError(f"{checkpoint.source} records its size, {size} px. Leave --image_size out.")
     return checkpoint
 
 
 def open_for_use(checkpoint: Checkpoint, settings: Settings) -> Classifier:
     with FLAGS.showing(checkpoint.settings):
-        require_weights(checkpoint, weights.declare(checkpoint.description.network()), BODY, HEAD)
+        network = checkpoint.description.network()
+        if not checkpoint.description.settings:
+            network.check(dataclasses.replace(settings, dataset="folder"))
+        require_weights(checkpoint, weights.declare(network), BODY, HEAD)
         if settings.batch_statistics:
             require_same_behaviour(checkpoint)
             return Classifier(checkpoint, Mode(statistics=layers.Statistics("batch")))
         if checkpoint.description.lacks_statistics:
-            note(f"{checkpoint.source} has no moving statistics, so they come from CIFAR-10.")
-            data = sources.load(dataclasses.replace(settings, dataset="cifar10"), {})
-            checkpoint = with_statistics(checkpoint, data)
+            checkpoint = with_statistics(checkpoint, _training_data(checkpoint, settings))
         classifier = Classifier(checkpoint)
         require_same_behaviour(checkpoint, classifier)
         return classifier
+
+
+def _training_data(checkpoint: Checkpoint, settings: Settings) -> Dataset:
+    model = checkpoint.description
+    if "dataset" not in settings.given and model.class_names != cifar.CIFAR10.class_names:
+        raise UserError(
+            f"{checkpoint.source} has no moving statistics, so they must be measured on its "
+            "training images, and its classes are not CIFAR-10's. Give --dataset and --data_dir."
+        )
+    dataset = settings.dataset if "dataset" in settings.given else "cifar10"
+    wanted = dataclasses.replace(
+        settings, dataset=dataset, image_size=model.input_size, validation_size=0
+    )
+    data = sources.load(wanted, {})
+    if (len(data.class_names), data.input_size) != (len(model.class_names), model.input_size):
+        raise UserError(
+            f"{checkpoint.source} has {len(model.class_names)} classes at {model.input_size} px, "
+            f"so it was not trained on {data.title}. Its statistics must come from its own data."
+        )
+    return data
 
 
 def with_data_of(checkpoint: Checkpoint, settings: Settings) -> Settings:
@@ -134,14 +161,14 @@ def require_same_behaviour(checkpoint: Checkpoint, classifier: Classifier | None
 def with_statistics(checkpoint: Checkpoint, data: Dataset) -> Checkpoint:
     """Adds the moving statistics that the original's checkpoints lack."""
     count = min(STATISTICS_IMAGES, len(data.train.labels))
-    note(f"Computing moving statistics from the first {count:,} training images of {data.title}.")
+    note(f"Computing moving statistics from {count:,} training images of {data.title}.")
     declared = weights.declare(checkpoint.description.network())
     zeros = {k: np.zeros(w.shape, np.float32) for k, w in declared.items() if not w.trainable}
     measured: list[layers.Measured] = []
     mode = Mode(statistics=layers.Statistics("update", measured=measured))
     blank = dataclasses.replace(checkpoint, weights=checkpoint.weights | zeros)
     with Classifier(blank, mode) as classifier:
-        batches = map(data.train.plain, index_batches(np.arange(count), STATISTICS_BATCH_SIZE))
+        batches = map(data.train.plain, mixed_batches(data.train, STATISTICS_BATCH_SIZE, count))
         values = statistics.measure(classifier.session, measured, classifier.images, batches)
     names = [stored.op.name for layer in measured for stored in layer.stored]
     means = dict(zip(names, values, strict=True))
@@ -150,27 +177,3 @@ def with_statistics(checkpoint: Checkpoint, data: Dataset) -> Checkpoint:
     return dataclasses.replace(
         checkpoint, description=description, weights=checkpoint.weights | means
     )
-
-
-def classify_array(images: np.ndarray, settings: Settings) -> np.ndarray:
-    """Softmax probabilities of uint8 images, or of whitened ones if the model was trained so."""
-    checkpoint, images = load_for_use(settings), np.asarray(images)
-    size, is_whitened = checkpoint.description.input_size, images.dtype != np.uint8
-    if images.shape[1:] != (shape := (size, size, 3)):
-        raise UserError(f"Images must be NHWC, each of shape {shape}, but got {images.shape}.")
-    logits = np.zeros((len(images), len(checkpoint.description.class_names)), np.float32)
-    with open_for_use(checkpoint, settings) as classifier:
-        if is_whitened and not whitens(classifier.network):
-            title = classifier.network.title
-            raise UserError(f"{title} was not trained on whitened images. Give it raw uint8 ones.")
-        for rows in index_batches(np.arange(len(images)), settings.test_batch_size):
-            logits[rows] = classifier.logits(images[rows], is_prepared=is_whitened)
-    return metrics.softmax(logits)
-
-
-def whitens(network: Network) -> bool:
-    """Whether it makes the same of an image, whatever the scale of its pixels."""
-    pixels = behaviour.fixed_images(network.image_size, 1).astype(np.float32)
-    with tf.Graph().as_default(), tf.Session() as session:
-        both = session.run([network.normalize(tf.constant(x)) for x in (pixels, pixels / 50 - 2)])
-    return bool(np.allclose(both[0], both[1], atol=1e-3))

@@ -57,9 +57,13 @@ def _fetch(repository: str, name: str, revision: str) -> Path:
 
 
 def class_names() -> tuple[str, ...]:
-    """The first synonym of each class. Names that repeat get their index: "crane (134)"."""
+    """The first synonym of each class."""
     labels = json.loads(_fetch(*_NAMES).read_bytes())["id2label"]
-    names = [labels[str(index)].split(",")[0] for index in range(len(labels))]
+    return told_apart([labels[str(index)].split(",")[0] for index in range(len(labels))])
+
+
+def told_apart(names: list[str]) -> tuple[str, ...]:
+    """Names that repeat get their index: "crane (134)"."""
     counts = Counter(names)
     return tuple(name if counts[name] == 1 else f"{name} ({i})" for i, name in enumerate(names))
 

@@ -1,21 +1,26 @@
 """From a location to a Checkpoint in today's format, whoever wrote it."""
 
 import dataclasses
+import math
 from pathlib import Path
 
+from hyper_parameters import Settings
+from trainkit.console import note
 from trainkit.errors import UserError
-from trainkit.model import imagenet, older
+from trainkit.model import foreign, format_1, imagenet
 from trainkit.nn.network import is_users
 from trainkit.runs import tensor_files
 from trainkit.runs.checkpoint import FORMAT_VERSION, Checkpoint, Description, Private
+from trainkit.runs.history import rows_of
 
 PRETRAINED_CIFAR10 = Path(__file__).parent / "pretrained" / "cifar10"
 
 
-def load(location: str | Path, model: str = "") -> Checkpoint:
+def load(location: str | Path, model: str = "", image_size: int | None = None) -> Checkpoint:
     """Takes a run's folder, a checkpoint, pretrained:cifar10 or pretrained:imagenet.
 
-    `model` is the user's --model. Only that can name a module to import.
+    `model` is the user's --model. Only that can name a module to import. `image_size` is for
+    other programs' checkpoints, which do not record theirs.
     """
     if location == "pretrained:imagenet":
         return imagenet.checkpoint()
@@ -23,7 +28,7 @@ def load(location: str | Path, model: str = "") -> Checkpoint:
         return dataclasses.replace(_read(PRETRAINED_CIFAR10), source=str(location))
     if str(location).startswith("pretrained:"):
         raise UserError(f"There is no {location}. Use pretrained:cifar10 or pretrained:imagenet.")
-    checkpoint = _read(tensor_files.find(location))
+    checkpoint = _read(tensor_files.find(location), image_size)
     if not is_users(stored := checkpoint.description.model):
         return checkpoint
     if not is_users(model):
@@ -35,14 +40,46 @@ def load(location: str | Path, model: str = "") -> Checkpoint:
     return dataclasses.replace(checkpoint, description=description)
 
 
-def _read(prefix: Path) -> Checkpoint:
+def load_trained(location: str | Path, settings: Settings) -> Checkpoint:
+    """Like load, for commands that rely on the weights. Says if their run had not ended."""
+    checkpoint = load(location, settings.model, given_size(settings))
+    done, steps = checkpoint.next_step, planned_steps(checkpoint)
+    if not done or (steps is None and done > 1) or (steps is not None and done >= steps):
+        return checkpoint
+    at = f"step {done - 1:,}" + (f" of {steps:,}" if steps else "")
+    if done == 1 and not tensor_files.names_one_checkpoint(location):
+        raise UserError(
+            f"The run in {location} has saved nothing since {at}, so its weights are untrained. "
+            f"Train it first. To use them anyway, name the checkpoint: {checkpoint.source}."
+        )
+    note(f"{checkpoint.source} is from an unfinished run: {at}.")
+    return checkpoint
+
+
+def given_size(settings: Settings) -> int | None:
+    return settings.image_size if "image_size" in settings.given else None
+
+
+def planned_steps(checkpoint: Checkpoint) -> int | None:
+    """None if another program wrote the checkpoint."""
+    settings, rows = checkpoint.settings, rows_of(checkpoint.state)
+    if "train_steps" in settings or not settings:
+        return settings.get("train_steps")
+    if rows and rows[-1].step == checkpoint.next_step:  # The closing row.
+        return checkpoint.next_step
+    images = format_1.epoch_size(checkpoint)
+    steps: int = math.ceil(settings["epochs"] * images / settings["train_batch_size"])
+    return steps
+
+
+def _read(prefix: Path, image_size: int | None = None) -> Checkpoint:
     arrays, stored = tensor_files.read(prefix), tensor_files.read_description(prefix)
     if not stored:
-        return older.from_another_program(str(prefix), arrays)
+        return foreign.translate(prefix, arrays, image_size)
     if (version := stored.pop("format")) > FORMAT_VERSION:
         raise UserError(f"{prefix} was written by a newer release. Upgrade to open it.")
     if version == 1:
-        return older.from_format_1(str(prefix), arrays, stored)
+        return format_1.translate(str(prefix), arrays, stored)
     try:
         description = Description.from_json(stored)
     except (TypeError, KeyError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Literal, NamedTuple
 
 from trainkit.runtime import tf
@@ -68,13 +69,18 @@ def batch_norm(
 
 def elu(x: tf.Tensor) -> tf.Tensor:
     """tf.nn.elu, with a gradient that takes one pass over memory in place of three."""
+    with x.graph.gradient_override_map({"Elu": _one_pass_gradient()}):
+        return tf.nn.elu(x)
 
-    @tf.custom_gradient
-    def activation(x: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        y = tf.nn.elu(x)
-        return y, lambda upstream: tf.raw_ops.EluGrad(gradients=upstream, outputs=y)
 
-    return activation(x)
+@functools.cache
+def _one_pass_gradient() -> str:
+    """Registered once. tf.custom_gradient would do so for each call, and keep its graph alive."""
+    name = f"OnePassElu{id(elu)}"  # A notebook may reload this module.
+    tf.RegisterGradient(name)(
+        lambda op, up: tf.raw_ops.EluGrad(gradients=up, outputs=op.outputs[0])
+    )
+    return name
 
 
 def l2_penalty(weight_decay: float) -> Any:

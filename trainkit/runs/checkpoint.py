@@ -39,6 +39,7 @@ class Description:
     fingerprint: str = ""
     split: Split = dataclasses.field(default_factory=dict)
     replicas: int = 1
+    arithmetic: str = ""  # What --precision came to.
     run_id: str = ""
     origin: str = ""  # A digest of the checkpoint that the run branched from.
     timed: str = ""  # Its own name, if it may be pruned. A copy under another name is the user's.

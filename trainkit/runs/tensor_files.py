@@ -56,6 +56,12 @@ def find(location: str | Path) -> Path:
     raise UserError(f"There is no checkpoint at {location}.")
 
 
+def names_one_checkpoint(location: str | Path) -> bool:
+    """As opposed to the newest one of a run."""
+    path = Path(location).expanduser()
+    return not path.is_dir() and path.name != "checkpoint"
+
+
 def files_of(prefix: Path) -> list[Path]:
     return [p for p in prefix.parent.iterdir() if _FILE_SUFFIX.sub("", p.name) == prefix.name]
 

@@ -18,7 +18,7 @@ from trainkit.console import note
 from trainkit.data.batches import Batch, Step
 from trainkit.data.dataset import InMemory
 from trainkit.errors import UserError
-from trainkit.model.classifier import whitens
+from trainkit.model.arrays import whitens
 from trainkit.nn.behaviour import fixed_images
 from trainkit.nn.network import Network
 from trainkit.runtime import tf

@@ -42,7 +42,8 @@ def announce(start: Start, cluster: Cluster) -> None:
     for name in unused:
         note(f"The recipe's {name} is not used: {why_unused(settings, name)}.")
     if first.source:
-        note(f"Continuing from {first.source}, at step {first.next_step:,}.")
+        steps = settings.train_steps
+        note(f"Continuing from {first.source}, at step {first.next_step:,} of {steps:,}.")
     few = len(dataset.train.labels) < _FEW_PHOTOS_A_CLASS * len(dataset.class_names)
     if dataset.photos and few and not settings.init_from:
         note("With so few photos, --recipe=finetune is far more accurate than this.")

@@ -14,6 +14,7 @@ from trainkit.model import loading
 from trainkit.nn.network import Network
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint, as_stored
 from trainkit.runs.run import Run
+from trainkit.runtime import arithmetic
 from trainkit.settings import used
 from trainkit.training.schedules import depends_on_length
 
@@ -40,7 +41,7 @@ def checkpoint_to_continue(settings: Settings, run: Run) -> tuple[Checkpoint | N
 
     if (path := settings.ckpt_path).startswith("pretrained:"):
         raise UserError(f"{path} is weights alone. Use --init_from={path}.")
-    named = loading.load(path, settings.model)
+    named = loading.load(path, settings.model, loading.given_size(settings))
     if not newest:
         if NEXT_STEP not in named.state:
             raise UserError(f"{named.source} holds no step to continue. Use --init_from.")
@@ -136,3 +137,15 @@ def check_data(earlier: Checkpoint, dataset: Dataset, settings: Settings, run: R
                 f"{message}\n{new_run_advice(run)} To continue on this data, add --is_use_ckpt."
             )
         note(message)
+
+
+def note_other_hardware(earlier: Checkpoint, settings: Settings, replicas: int) -> None:
+    if (before := earlier.description.replicas) != replicas:
+        note(
+            f"The run had {before} replica(s) and now has {replicas}. Batch norm works per "
+            "replica, so the result will not be bit-identical to that of an unchanged run."
+        )
+    was, now = earlier.description.arithmetic, arithmetic(settings.precision)
+    if settings.precision == "auto" and was != now and earlier.settings:
+        past = f"was in {was}" if was else "did not record its precision"
+        note(f"--precision=auto chooses {now} here, but the run so far {past}.")

@@ -20,6 +20,7 @@ from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays, Weight
 from trainkit.runs.checkpoint import Checkpoint, Description, Private, as_stored
 from trainkit.runs.history import lacks_closing_row
 from trainkit.runs.run import Run
+from trainkit.runtime import arithmetic
 from trainkit.settings import in_steps, resolve, used, why_unused
 from trainkit.training import resume
 from trainkit.training.cluster import Cluster
@@ -65,8 +66,8 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
     if earlier:
         settings, kept = _continuing(flags, earlier), earlier.description.kept
     elif settings.init_from:
-        source = loading.load(settings.init_from, settings.model)
-        kept = [source.description.architecture()]
+        source = loading.load_trained(settings.init_from, settings)
+        kept = [source.description.architecture() | _image_size_of(source, settings)]
         settings = resolve(flags, kept)
 
     with FLAGS.showing(vars(settings)):
@@ -85,7 +86,8 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
         declared = weights.declare(network, settings.seed)
         if earlier:
             resume.check_data(earlier, dataset, settings, run)
-            arrays = _continued(earlier, declared, dataset, replicas)
+            resume.note_other_hardware(earlier, settings, replicas)
+            arrays = _continued(earlier, declared, dataset)
         elif source:
             arrays = _taken_from(source, network, declared, dataset, settings.seed)
         else:
@@ -93,9 +95,7 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
                 dataset.train
             )
 
-    batch_size = (earlier.settings if earlier else {}).get("train_batch_size")
-    epoch = [len(dataset.train.labels), batch_size or settings.train_batch_size]
-    epoch = (earlier and earlier.description.epoch) or epoch
+    epoch = _epoch(earlier, dataset, settings)
     settings = in_steps(settings, *epoch)
     recorded = _recorded(settings, declared)
     paths = {k: recorded.pop(k) for k in list(recorded) if _is_private(k, recorded[k])}
@@ -115,6 +115,7 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
         fingerprint=dataset.fingerprint,
         split=split_of(dataset.photos),
         replicas=replicas,
+        arithmetic=arithmetic(settings.precision),
         run_id=(earlier and earlier.description.run_id) or uuid.uuid4().hex,
         origin=origin,
     )
@@ -124,6 +125,30 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
     return Start(
         settings, dataset, declared, Checkpoint(continues, description, arrays, state, private)
     )
+
+
+def _epoch(earlier: Checkpoint | None, dataset: Dataset, settings: Settings) -> list[int]:
+    """A run's length in steps stays, even if its photos or its batch size change."""
+    images = len(dataset.train.labels)
+    if not earlier or not earlier.settings:
+        return [images, settings.train_batch_size]
+    if earlier.description.epoch:
+        return earlier.description.epoch
+    images += settings.validation_size - earlier.settings.get("validation_size", 0)
+    return [
+        len(earlier.description.split.get("train", ())) or images,
+        earlier.settings["train_batch_size"],
+    ]
+
+
+def _image_size_of(source: Checkpoint, settings: Settings) -> dict[str, int]:
+    """Weights work best at their own size. But small images are not enlarged to that of photos."""
+    size = source.description.fields["image_size"]
+    if settings.dataset == "folder" or source.description.input_size == 32:
+        return {"image_size": size}
+    if "image_size" not in settings.given:
+        note(f"{source.source} was trained on photos of {size} px. This run's images are smaller.")
+    return {}
 
 
 def _follow(flags: Flags, code: CodeDigests, first: Checkpoint) -> Start:
@@ -196,18 +221,11 @@ def _is_private(name: str, value: Any) -> bool:
     return FLAGS.declared[name].limit is PATH and bool(value) and value[:11] != "pretrained:"
 
 
-def _continued(
-    earlier: Checkpoint, declared: Mapping[str, Weight], dataset: Dataset, replicas: int
-) -> Arrays:
+def _continued(earlier: Checkpoint, declared: Mapping[str, Weight], dataset: Dataset) -> Arrays:
     classifier.require_weights(earlier, declared, BODY, AUXILIARY, HEAD)
     classifier.require_same_behaviour(earlier)
     if earlier.description.lacks_statistics:
         earlier = classifier.with_statistics(earlier, dataset)
-    if (before := earlier.description.replicas) != replicas:
-        note(
-            f"The run had {before} replica(s) and now has {replicas}. Batch norm works per "
-            "replica, so the result will not be bit-identical to that of an unchanged run."
-        )
     return earlier.weights
 
 
@@ -245,7 +263,11 @@ def _taken_from(
             note(f"{title} starts afresh: {cause}.")
             arrays |= weights.fresh(wanted, seed)
     if source.description.lacks_statistics:
-        sizes = {"fields": vars(network), "input_size": dataset.input_size}
+        sizes = {
+            "class_names": dataset.class_names,
+            "fields": vars(network),
+            "input_size": dataset.input_size,
+        }
         description = dataclasses.replace(source.description, **sizes)  # type: ignore[arg-type]
         arrays = classifier.with_statistics(Checkpoint("", description, arrays), dataset).weights
     return arrays

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -108,34 +109,39 @@ class Variables:
         """Passes each image through the frozen body. From then on, validation takes features."""
         note("Passing each image through the frozen body, once.")
         images = {"train": dataset.train, dataset.validation_name: dataset.validation}
-        parts = {
-            k: InMemory(self._run(self.outputs.features, v), v.labels) for k, v in images.items()
-        }
+        parts = {name: InMemory(self._features(part), part.labels) for name, part in images.items()}
         self._input = self.outputs.features  # A session skips all that lies before a fed tensor.
         return dataclasses.replace(dataset, parts=parts)
 
+    def _features(self, images: Images) -> np.ndarray:
+        features = np.zeros([len(images.labels), *self.outputs.features.shape[1:]], np.float32)
+        for rows, values in self._my_share(self.outputs.features, images, np.arange(len(features))):
+            features[rows] = values
+        return self._cluster.merge(features)
+
     def validate(self, images: Images, step: int, *, full: bool) -> metrics.Score:
         self._statistics.refresh(self._cluster.session, step, careful=full)
-        settings, labels = self._start.settings, images.labels
-        size = len(labels) if full else settings.validation_batch_size
-        indices = np.sort(validation_sample(len(labels), size, settings.seed, step))
-        logits, labels = self._run(self.outputs.logits, images, indices), labels[indices]
-        error = float(metrics.mistakes(logits, labels).mean())
-        return metrics.Score(metrics.cross_entropy(logits, labels), error, full)
+        settings, count = self._start.settings, len(images.labels)
+        size = count if full else settings.validation_batch_size
+        indices = np.sort(validation_sample(count, size, settings.seed, step))
+        verdicts = np.zeros(len(indices), metrics.VERDICT)
+        for rows, logits in self._my_share(self.outputs.logits, images, indices):
+            verdicts[rows] = metrics.verdicts(logits, images.labels[indices[rows]])
+        verdicts = self._cluster.merge(verdicts)
+        return metrics.Score(
+            float(verdicts["loss"].mean()), float(np.mean(verdicts["rank"] > 1)), full
+        )
 
-    def _run(
-        self, output: tf.Tensor, images: Images, indices: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Computes `output` for the given images, or for all. Each worker takes its share."""
+    def _my_share(
+        self, output: tf.Tensor, images: Images, indices: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields places in `indices`, and `output` for them. Other workers take the rest."""
         cluster = self._cluster
-        indices = np.arange(len(images.labels)) if indices is None else indices
-        results = np.zeros([len(indices), *output.shape[1:]], np.float32)
         mine = np.arange(cluster.worker, len(indices), cluster.num_workers)
         batches = index_batches(mine, self._start.settings.validation_batch_size)
         loaded = prefetched(lambda rows: images.plain(indices[rows]), batches)
         for rows, batch in zip(progress(batches, delay=2, unit=" batches"), loaded, strict=True):
-            results[rows] = cluster.session.run(output, {self._input: batch})
-        return cluster.merge(results)
+            yield rows, cluster.session.run(output, {self._input: batch})
 
 
 def _variable(name: str, shape: tuple[int, ...], dtype: tf.DType, trainable: bool) -> tf.Variable:

@@ -1,23 +1,23 @@
-"""Translates checkpoints that do not list their weights: format 1, the original's, and Slim's."""
+"""Translates release 0.1's checkpoints, which do not list their weights."""
 
 import dataclasses
 import re
 from typing import Any
 
-from trainkit.data import cifar
 from trainkit.data.dataset import split_of
-from trainkit.errors import UserError
-from trainkit.model import imagenet
 from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays
 from trainkit.runs.checkpoint import Checkpoint, Description, Private
 
 _STATE = re.compile(r"(^|/)(Momentum|RMSProp|Adam|ExponentialMovingAverage|progress)(_\d+)?(/|$)")
-_SIZES = {"resnet": ("num_residual_blocks", "width"), "inception_v3": ("depth_multiplier",)}
+SIZES = {"resnet": ("num_residual_blocks", "width"), "inception_v3": ("depth_multiplier",)}
 
 
-def _is_weight(name: str, arrays: Arrays) -> bool:
+def is_weight(name: str, arrays: Arrays) -> bool:
     """Scalars are counters and averages, unless an optimiser has kept a velocity for them."""
-    return not _STATE.search(name) and bool(arrays[name].ndim or f"{name}/Momentum" in arrays)
+    is_slot = name.rpartition("/")[0] in arrays  # Every optimiser names its state after the weight.
+    return not (is_slot or _STATE.search(name)) and bool(
+        arrays[name].ndim or f"{name}/Momentum" in arrays
+    )
 
 
 def _part(name: str) -> str:
@@ -26,11 +26,11 @@ def _part(name: str) -> str:
     return HEAD if name.startswith(("fc/fc_", "InceptionV3/Logits/")) else BODY
 
 
-def _described(source: str, arrays: Arrays, network: dict[str, Any], **more: Any) -> Checkpoint:
+def described(source: str, arrays: Arrays, network: dict[str, Any], **more: Any) -> Checkpoint:
     """`network` is format 1's "architecture"."""
     model, names = network["model"], tuple(network["class_names"])
-    fields = {name: network[name] for name in ("image_size", *_SIZES[model])}
-    weights = {name: array for name, array in arrays.items() if _is_weight(name, arrays)}
+    fields = {name: network[name] for name in ("image_size", *SIZES[model])}
+    weights = {name: array for name, array in arrays.items() if is_weight(name, arrays)}
     description = Description(
         model,
         network["variant"],
@@ -45,7 +45,7 @@ def _described(source: str, arrays: Arrays, network: dict[str, Any], **more: Any
     return Checkpoint(source, description, weights, state)
 
 
-def from_format_1(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkpoint:
+def translate(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkpoint:
     settings, given = dict(stored["settings"]), list(stored.get("given", ()))
     settings["small_images"] = ",".join(f"{end}:{scale}" for end, scale in settings["small_images"])
     settings["freeze_body"] = settings["recipe"] == "finetune"
@@ -64,9 +64,9 @@ def from_format_1(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkp
         kept.pop("init_from", None)
     if stored.get("inherits_architecture"):
         network = stored["architecture"]
-        kept |= {name: network[name] for name in ("model", "variant", *_SIZES[network["model"]])}
+        kept |= {name: network[name] for name in ("model", "variant", *SIZES[network["model"]])}
     photos = stored.get("photos", {})
-    checkpoint = _described(
+    checkpoint = described(
         source,
         arrays,
         stored["architecture"],
@@ -80,31 +80,9 @@ def from_format_1(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkp
     return dataclasses.replace(checkpoint, private=private)
 
 
-def from_another_program(source: str, arrays: Arrays) -> Checkpoint:
-    network: dict[str, Any]
-    if blocks := [
-        int(match[1]) for name in arrays if (match := re.match(r"conv[123]_(\d+)/", name))
-    ]:
-        classes = len(arrays.get("fc/fc_bias", range(10)))
-        network = {"model": "resnet", "variant": "original", "crop_fraction": 1.0}
-        network |= {"num_residual_blocks": max(blocks) + 1, "width": 16, "image_size": 32}
-    elif any(name.startswith("InceptionV3/") for name in arrays):
-        classes = len(arrays.get("InceptionV3/Logits/Conv2d_1c_1x1/biases", ()))
-        widest = arrays.get(
-            "InceptionV3/Mixed_7c/Branch_2/Conv2d_0a_1x1/BatchNorm/beta", range(448)
-        )
-        network = {"model": "inception_v3", "variant": "slim", "crop_fraction": 0.875}
-        network |= {"depth_multiplier": round(len(widest) / 448, 2), "image_size": 299}
-    else:
-        raise UserError(f"{source} holds neither the 6n+2 ResNet nor Slim's Inception-v3.")
-
-    if classes == 1001:
-        names = ("background", *imagenet.class_names())
-    elif blocks and classes == 10:
-        names = cifar.CIFAR10.class_names
-    else:
-        names = tuple(f"class_{index}" for index in range(max(classes, 1)))
-    kept = {k: network[k] for k in ("model", "variant", *_SIZES[network["model"]])}
-    network |= {"class_names": names, "input_size": network["image_size"]}
-    lacks_statistics = bool(blocks) and not any(name.endswith("/moving_mean") for name in arrays)
-    return _described(source, arrays, network, kept=[kept], lacks_statistics=lacks_statistics)
+def epoch_size(checkpoint: Checkpoint) -> int:
+    """Format 1 stores a length in epochs, but not how many training images there were."""
+    if photos := checkpoint.description.split.get("train"):
+        return len(photos)
+    settings = checkpoint.settings
+    return (6000 if settings["dataset"] == "shapes" else 50_000) - int(settings["validation_size"])
