@@ -41,8 +41,9 @@ class Settings(flags.Resolved):
                       commands="train eval predict export")
     variant: str = flag("original", "The ResNet: original or fast. Inception: slim or torchvision.")
     num_residual_blocks: int = flag(5, "The ResNet's n. It has 6n+2 layers.", COUNT)
-    width: int = flag(16, "Channels of the ResNet's first stage. Later stages double them.", COUNT)
-    depth_multiplier: float = flag(1.0, "Scales Inception's channel counts.", POSITIVE)
+    width: int = flag(16, "Channels of the ResNet's first stage. Later stages double them.",
+                      flags.between(1, 2**20))
+    depth_multiplier: float = flag(1.0, "Scales Inception's channels.", flags.between(0.001, 1000))
     image_size: int = flag(32, "Pixels a side. Inception takes 107 to 330; the ResNet, on photos, "
                            "a multiple of 4.", flags.between(1, 16384),
                            commands="train eval predict export")
@@ -83,6 +84,7 @@ class Settings(flags.Resolved):
     num_replicas: int = flag(1, "Local devices that share each batch.", flags.between(1, 1024))
     worker_timeout_secs: int = flag(300, "With TF_CONFIG, how long to wait for a silent worker.",
                                     flags.between(1, 86400))
+    allow_open_port: bool = flag(False, "Start a worker even if its port cannot be filtered.")
 
     heading("Using a model", commands="eval predict export", affects_result=False)
     test_ckpt_path: str = flag("", "A run, a checkpoint, pretrained:cifar10 or "

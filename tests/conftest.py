@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import subprocess
 from pathlib import Path
 
 import filelock
@@ -100,6 +101,30 @@ def inception(tmp_path_factory):
     """Its training graph takes ten seconds to build, so one run serves several tests."""
     flags = {"validation_size": 10, "train_steps": 40, "init_lr": 1e-5, "weight_decay": 0}
     return trained_once(tmp_path_factory, "inception", INCEPTION | flags)
+
+
+@pytest.fixture
+def new_namespace():
+    """Makes a network namespace, and returns the number of the process that holds it."""
+    holders = []
+
+    def make():
+        script = "exec unshare -n sh -c 'ip link set lo up && echo ready && exec cat'"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        holders.append(subprocess.Popen(script, shell=True, text=True, **pipes))
+        if (reply := holders[-1].stdout.readline().strip()) != "ready":
+            (pytest.fail if os.environ.get("REQUIRE_NAMESPACES") else pytest.skip)(reply)
+        return holders[-1].pid
+
+    yield make
+    for holder in holders:
+        holder.kill()
+        holder.wait()
+
+
+@pytest.fixture
+def namespace(new_namespace):
+    return new_namespace()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Workers listen on every interface, so each test gives them a network namespace of their own."""
+"""Each test gives its workers a network namespace of their own."""
 
 import json
 import os
@@ -42,19 +42,6 @@ def dumping(self, *arguments):
 c.Train._loop = dumping
 sys.exit(c.main())
 """
-
-
-@pytest.fixture
-def namespace():
-    """The number of a process that holds this test's namespace."""
-    script = "ip link set lo up && echo ready && exec cat"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    holder = subprocess.Popen(f"exec unshare -n sh -c '{script}'", shell=True, text=True, **pipes)
-    if (reply := holder.stdout.readline().strip()) != "ready":
-        (pytest.fail if os.environ.get("REQUIRE_NAMESPACES") else pytest.skip)(reply)
-    yield holder.pid
-    holder.kill()
-    holder.wait()
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from trainkit.console import note
 from trainkit.errors import UserError, WorkerLost
 from trainkit.runs.checkpoint import Checkpoint, Description, Private
 from trainkit.runtime import gpu_count, session_config, tf
+from trainkit.training import port
 
 # A collective op has one fixed size. Flags use the small one, and weights the large one.
 _CHUNK_WORDS = (1024, 2**20)
@@ -67,10 +68,23 @@ class Cluster:
         config = strategy.update_config_proto(config)
         spec, job, task = resolver.cluster_spec(), resolver.task_type, resolver.task_id
         address = spec.task_address(job, task)
-        try:
-            self._server = tf.distribute.Server(spec, job, task, "grpc", config)
+        hosts = [port.host_of(member) for members in spec.as_dict().values() for member in members]
+        port.bypass_proxy(hosts)
+        members = port.addresses_of(hosts, self._settings.worker_timeout_secs)
+        try:  # It listens at once, but runs nothing before it is started.
+            self._server = tf.distribute.Server(spec, job, task, "grpc", config, start=False)
         except tf.errors.OpError as error:
             raise UserError(f"Cannot listen on {address}, from TF_CONFIG. Is it in use?") from error
+        try:
+            port.admit_only(members, int(address.rpartition(":")[2]))
+        except OSError as error:
+            risk = f"{address} cannot be closed to strangers ({error}). They could run code as you."
+            if not self._settings.allow_open_port:
+                raise UserError(
+                    f"{risk} On a network that you trust, add --allow_open_port."
+                ) from error
+            note(risk)
+        self._server.start()
         note(f"Worker {self.worker} of {self.num_workers}, on {address}. Waiting for the others.")
         return strategy, config, self._server.target
 

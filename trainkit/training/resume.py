@@ -19,7 +19,14 @@ from trainkit.settings import used
 from trainkit.training.schedules import depends_on_length
 
 # These say how and where one command ran. --is_use_ckpt does not repeat them.
-_NOT_REPEATED = ("version", "is_use_ckpt", "ckpt_path", "data_dir", "num_replicas")
+_NOT_REPEATED = (
+    "version",
+    "is_use_ckpt",
+    "ckpt_path",
+    "data_dir",
+    "num_replicas",
+    "allow_open_port",
+)
 
 
 def checkpoint_to_continue(settings: Settings, run: Run) -> tuple[Checkpoint | None, str]:
