@@ -3,12 +3,13 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_python
 
+import resnet
 from cifar10_train import Train
 from hyper_parameters import FLAGS, RECIPES, UserError
 from trainkit.settings import in_steps, resolve
-from trainkit.training import schedules
+from trainkit.training import memory, schedules
 
 
 def test_defaults_are_the_originals():
@@ -48,6 +49,16 @@ def test_defaults_are_the_originals():
         ("--model=inception_v3 --recipe=fast", "has the variants slim and torchvision"),
         ("--dataset=folder --image_size=30", "multiple of 4"),
         ("--recipe=fast --decay_step0=5", "no decay steps"),
+        ("--width=16384", "Lower --width"),
+        ("--width=2147483646", "--width must be"),
+        ("--train_batch_size=2147483647", "Lower --train_batch_size"),
+        ("--dataset=folder --image_size=8192", "Lower --image_size"),
+        ("--num_residual_blocks=1000000", "Lower --num_residual_blocks"),
+        ("--model=inception_v3 --depth_multiplier=999", "Lower --depth_multiplier"),
+        ("--model=inception_v3 --depth_multiplier=1e300", "--depth_multiplier must be"),
+        ("--epochs=1e308", "--epochs must be"),
+        ("--dataset=shapes --num_residual_blocks=1 --epochs=1e20", "The most is"),
+        ("--weight_decay=1e300", "--weight_decay must be"),
         ("--freeze_body", "Give --init_from"),
         ("--width=7", "--width even"),
         ("--small_images=24", "pairs of fractions"),
@@ -92,6 +103,18 @@ def test_help_and_mistakes_are_answered_without_the_slow_imports(words):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == ("help" not in words) and "absl" in imported
     assert not imported & {"tensorflow", "matplotlib", "huggingface_hub", "requests"}
+
+
+def test_resnet_1202_fits_in_16_gb_and_ulimit_counts():
+    settings = resolve({"num_residual_blocks": 200})
+    assert 10e9 < memory.needed(settings, resnet.ResNet(200), 1) < 16e9
+    code = """
+import resource, sys, psutil, cifar10_train
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 4 * 10**9,) * 2)
+sys.exit(cifar10_train.main())
+"""
+    message = run_python(code, "--dataset=shapes", "--train_batch_size=2000", status=1).err
+    assert "Lower --train_batch_size" in message
 
 
 def test_flags_beat_the_recipe_even_when_they_equal_the_default():

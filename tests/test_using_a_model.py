@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -10,14 +11,15 @@ import numpy as np
 import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from helpers import FAST, contents_of
+from helpers import FAST, TOY, contents_of
 from PIL import Image
 
 import cifar10_train
 from cifar10_train import Train
 from hyper_parameters import FLAGS
 from trainkit import plots
-from trainkit.data import shapes
+from trainkit.data import shapes, sources
+from trainkit.data.dataset import Dataset, InMemory
 from trainkit.runtime import tf
 
 
@@ -94,6 +96,23 @@ def test_eval_prints_a_table_and_draws_what_it_counted(trained, command, monkeyp
     true, predicted = (shapes.CLASS_NAMES[label[worst]] for label in (labels, said))
     assert first.get_title().startswith(f"is {true}\nsaid {predicted} ")
     assert np.asarray(Image.open("a report/mistakes.png")).std() > 10
+
+
+def test_memory_does_not_grow_with_classes_times_images(train, command, monkeypatch):
+    names, pixels = tuple(map(str, range(4000))), np.zeros((4000, 32, 32, 3), np.uint8)
+    images = InMemory(pixels, np.arange(4000))
+    many = Dataset("many classes", names, {"train": images, "test": images})
+    monkeypatch.setitem(sources.DATASETS, "shapes", lambda *arguments: many)
+    monkeypatch.setattr(plots, "confusion_matrix", lambda counts, *rest: str(counts.shape).encode())
+    monkeypatch.setattr(plots, "mistakes", lambda *arguments: b"")
+    train(**TOY, train_steps=2)
+    tracemalloc.start()
+    command("eval", version="a", model="toy:Toy", output="report")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (
+        peak < 4000 * 4000 * 2 and Path("report/confusion_matrix.png").read_text() == "(100, 100)"
+    )
 
 
 def test_eval_of_photos_asks_where_they_are(trained, command):

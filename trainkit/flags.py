@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import difflib
 import itertools
-import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -38,8 +37,8 @@ def between(low: float, high: float) -> Limit:
     return Limit(f"between {low} and {high}", lambda value: low <= value <= high)
 
 
-POSITIVE = Limit("above 0", lambda value: 0 < value < math.inf)
-NOT_NEGATIVE = Limit("0 or more", lambda value: 0 <= value < math.inf)
+POSITIVE = Limit("above 0 and below 1e30", lambda value: 0 < value < 1e30)  # Float32 ends at 3e38.
+NOT_NEGATIVE = Limit("0 or more, and below 1e30", lambda value: 0 <= value < 1e30)
 FRACTION, COUNT, INDEX = between(0, 1), between(1, 2**31 - 1), between(0, 2**31 - 1)
 NAME = Limit("a name without slashes", lambda value: bool(value) and not set(value) & set("/\\"))
 PATH = Limit("a path", lambda value: "\0" not in value)  # Paths stay out of checkpoints.

@@ -12,6 +12,7 @@ import numpy as np
 
 from hyper_parameters import FLAGS, MODEL_DEFAULTS, PHOTO_DEFAULTS, RECIPES, Settings
 from trainkit.errors import UserError
+from trainkit.flags import COUNT
 from trainkit.nn.network import is_users, look_up
 from trainkit.training.schedules import rate_depends_on
 
@@ -158,6 +159,10 @@ def in_steps(settings: Settings, epoch_size: int, batch_size: int) -> Settings:
         return math.ceil(epochs * epoch_size / batch_size) if epochs else train_steps
 
     steps = length(settings.epochs, batch_size, settings.train_steps)
+    if not COUNT.allows(steps):
+        raise UserError(
+            f"--epochs={settings.epochs:g} is {steps:.3g} steps. The most is 2147483647."
+        )
     moved = {
         name: run[name]
         * steps

@@ -22,7 +22,7 @@ from trainkit.runs.history import lacks_closing_row
 from trainkit.runs.run import Run
 from trainkit.runtime import arithmetic
 from trainkit.settings import in_steps, resolve, used, why_unused
-from trainkit.training import resume
+from trainkit.training import memory, resume
 from trainkit.training.cluster import Cluster
 
 # Besides those that affect the result, these must match for workers to keep in step.
@@ -51,7 +51,7 @@ def opened(flags: Flags, code: CodeDigests) -> Iterator[tuple[Start, Cluster, Ru
     with Cluster(settings) as cluster, contextlib.ExitStack() as stack:
         with cluster.together():
             run = stack.enter_context(Run(settings.version, writes=cluster.is_chief))
-            start = _decide(flags, code, run, cluster.num_replicas) if cluster.is_chief else None
+            start = _decide(flags, code, run, cluster) if cluster.is_chief else None
         first = cluster.from_chief(start and start.first)
         with cluster.together():
             start = start or _follow(flags, code, first)
@@ -59,8 +59,8 @@ def opened(flags: Flags, code: CodeDigests) -> Iterator[tuple[Start, Cluster, Ru
             yield start, cluster, run
 
 
-def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
-    settings = resolve(flags)
+def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Start:
+    settings, replicas = resolve(flags), cluster.num_replicas
     earlier, origin = resume.checkpoint_to_continue(settings, run)
     source, kept = None, list[dict[str, Any]]()
     if earlier:
@@ -79,6 +79,7 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, replicas: int) -> Start:
             resume.check_architecture(source, settings, network, "--init_from decides that.")
         _refuse_unusable(settings, replicas, is_new=not earlier)
         network.check(settings)
+        memory.require_room(settings, network, cluster.num_workers)
 
         previous = earlier or source
         dataset = sources.load(settings, previous.description.split if previous else {})
