@@ -37,7 +37,7 @@ AUX_LOSS_WEIGHT = 0.4
 class Train:
     """A subclass may replace generate_augment_train_batch, loss and train_operation."""
 
-    label_smoothing = 0.0
+    _smoothing = 0.0
 
     def train(self) -> Result:
         """Trains into logs_<version>/ with the values in FLAGS, or continues the run there."""
@@ -149,15 +149,20 @@ class Train:
         settings, graph = self.settings, self.cluster.graph
         replica, replicas = cluster.replica_index(), self.cluster.num_replicas
         labels, first_op = self.labels[replica], len(graph.get_operations())
-        graph.clear_collection(tf.GraphKeys.REGULARIZATION_LOSSES)
-        graph.clear_collection(tf.GraphKeys.UPDATE_OPS)
+        for name in (
+            tf.GraphKeys.LOSSES,
+            tf.GraphKeys.REGULARIZATION_LOSSES,
+            tf.GraphKeys.UPDATE_OPS,
+        ):
+            graph.clear_collection(name)  # Each copy of the network fills them anew.
         seed = tf.stack([settings.seed * replicas + replica, self.step_placeholder])
         statistics = layers.Statistics("update", measured=[])  # Nothing is averaged as it trains.
         mode = Mode(True, statistics, settings.weight_decay, arithmetic(settings.precision), seed)
         with edits.explaining(settings, image_size, mode.dtype):
             outputs = self.variables.build(self.inputs[replica], mode, image_size)
 
-        loss = self._smoothed_loss(outputs.logits, labels)
+        added = tf.losses.get_losses()  # By the network itself, with tf.losses.add_loss.
+        loss = functools.reduce(tf.add, added, self._smoothed_loss(outputs.logits, labels))
         if trains_head_only(settings):
             self.inputs[replica] = outputs.features  # These are stored, so the body never runs.
         elif outputs.auxiliary_logits is not None:
@@ -167,11 +172,12 @@ class Train:
         if replica == 0 and tf.losses.get_regularization_losses():
             loss += tf.losses.get_regularization_loss()
         error = self.top_k_error(tf.nn.softmax(outputs.logits), labels, 1) / replicas
-        randomness.make_stateless(graph.get_operations()[first_op:], seed)
+        randomness.make_stateless(graph.get_operations()[first_op:], seed)  # Before the gradients.
 
         updates = [] if trains_head_only(settings) else tf.get_collection(tf.GraphKeys.UPDATE_OPS)
         totals = cluster.sum_over_replicas([loss, error])
         updates += tf.nest.flatten(self.train_operation(self.variables.global_step, loss, error))
+        randomness.make_stateless(graph.get_operations()[first_op:], seed)
         with tf.control_dependencies([update for update in updates if update is not None]):
             counted = cluster.set_own_copy(self.variables.global_step, self.step_placeholder + 1)
         with tf.control_dependencies([counted]):
@@ -179,18 +185,18 @@ class Train:
 
     def _smoothed(self, targets: tf.Tensor) -> tf.Tensor:
         self._has_smoothed = True
-        return targets * (1 - self.label_smoothing) + self.label_smoothing / targets.shape[-1]
+        return targets * (1 - self._smoothing) + self._smoothing / targets.shape[-1]
 
     def _smoothed_loss(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """A loss that knows nothing of label smoothing is mixed with that of uniform labels."""
-        self._has_smoothed, self.label_smoothing = False, self.settings.label_smoothing
+        self._has_smoothed, self._smoothing = False, self.settings.label_smoothing
         loss = self.loss(logits, labels)
         if loss.shape.rank != 0:
             raise UserError(f"loss must return one number, the batch's mean, and not {loss.shape}.")
-        if self._has_smoothed or not self.label_smoothing:
+        if self._has_smoothed or not self._smoothing:
             return loss
         uniform = -tf.reduce_mean(tf.nn.log_softmax(logits))
-        return (1 - self.label_smoothing) * loss + self.label_smoothing * uniform
+        return (1 - self._smoothing) * loss + self._smoothing * uniform
 
     # The parts of the loop. -----------------------------------------------------------------------
 
@@ -204,7 +210,7 @@ class Train:
             if not self.start.is_finished:
                 self.build_train_validation_graph()
                 edits.check_graph(overridden, self.settings, self.lr_placeholder, self.cluster)
-                self.variables.initialize()
+                self.variables.initialize(self.step_placeholder)
                 outcome.announce(self.start, self.cluster)
                 if trains_head_only(self.settings):
                     self.dataset, self.summary_op = self.variables.as_features(self.dataset), None
@@ -237,7 +243,8 @@ class Train:
     def summarize(self, step: int, batch: Batch) -> bytes:
         if self.summary_op is None or not self.cluster.is_chief:
             return b""
-        return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
+        with self.variables.unchanged():
+            return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
 
     def _rate(self, step: int) -> dict[str, float]:
         is_used = self.lr_placeholder.consumers()
@@ -254,12 +261,18 @@ class Train:
 
 def train(**flags: Any) -> Result:
     """Trains with these flags, whatever FLAGS holds. See Result for what it returns."""
-    return Train().train_with(**flags)
+    trainer = Train()
+    result = trainer.train_with(**flags)
+    if trainer.start.first.next_step > trainer.settings.train_steps:
+        raise UserError(f"{result.checkpoint} has had more steps than that. Give a new version.")
+    if trainer.start.is_finished:
+        console.note(result.lines[0])
+    return result
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line, and returns its exit status. FLAGS is left as it was."""
-    return command_line.run(sys.argv[1:] if arguments is None else arguments, train)
+    return command_line.run(sys.argv[1:] if arguments is None else arguments, Train().train_with)
 
 
 if __name__ == "__main__":

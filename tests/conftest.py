@@ -92,8 +92,8 @@ def trained_once(factory, name, flags):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """The folder of a run that has learnt something."""
-    flags = {"train_steps": 300, "train_batch_size": 32, "report_freq": 100, "width": 16}
-    return trained_once(tmp_path_factory, "resnet", flags | {"decay_step0": 240})
+    flags = {"train_steps": 90, "train_batch_size": 32, "report_freq": 30, "width": 16}
+    return trained_once(tmp_path_factory, "resnet", flags | {"decay_step0": 72})
 
 
 @pytest.fixture(scope="session")

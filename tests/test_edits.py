@@ -135,6 +135,7 @@ def test_a_flag_of_one_line_is_a_setting_like_the_others(project):
     assert settings_of("a")["gain"] == description_of("logs_a")["settings"]["gain"] == 3
     assert events_of("logs_a")["train_loss"][0] != events_of("logs_older")["train_loss"][0]
     assert project.loss() == pytest.approx(events_of("logs_a")["val_loss"][-1][1], rel=1e-5)
+    assert "with --gain=3.0" in project.train(version="b", init_from="logs_a", status=1).err
     assert "gain was 3.0 and is now 1.0" in project.train(status=1).err
     assert "gain was 1 and is now 2.0" in project.train(version="older", gain=2, status=1).err
 
@@ -234,6 +235,19 @@ def test_what_cifar10_input_shows_is_what_every_recipe_trains_on(project, make_p
     assert "augmentation in cifar10_input.py has" in project.train(version="before", status=1).err
 
 
+def test_a_generator_of_ones_own_is_refused_and_a_path_flag_stays_private(project):
+    project.edit(
+        "hyper_parameters.py", "    seed:", '    teacher: str = flag("", "A run.")\n    seed:'
+    )
+    project.train(teacher="/home/anna/run")
+    assert "anna" not in str(description_of("logs_a")) and settings_of("a")["teacher"]
+    project.edit(
+        "cifar10_input.py", "IMG_WIDTH = 32", "IMG_WIDTH, OWN = 32, np.random.default_rng(0)"
+    )
+    project.edit("cifar10_input.py", "batches.coin(axis)", "OWN.integers(2)")
+    assert "two results for one step" in project.train(version="b", status=1).err
+
+
 def test_edited_whitening_reaches_training_arrays_and_exports(project):
     project.edit("cifar10_input.py", "    return centred / tf", "    return images / 99 # tf")
     project.train()
@@ -267,7 +281,7 @@ Train().train()
     assert result.out.startswith("a logs_a/ inference\n")
     assert result.err.startswith("imported\nFrom the command line: ")
     assert "--init_lr=0.02" in result.err and "--seed" not in result.err
-    assert "If you meant --init_lr" in result.err
+    assert "kernel.json --initlr=3 photo.jpg. If you meant --init_lr" in result.err
     settings = settings_of("a")
     assert (settings["seed"], settings["init_lr"], settings["is_full_validation"]) == (
         5,

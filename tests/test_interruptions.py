@@ -57,8 +57,9 @@ def kept():
 
 
 def test_each_signal_saves_even_if_it_comes_twice_and_those_saves_are_pruned(train, during):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     for step, number in enumerate(
-        [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1], 1
+        [signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], 1
     ):
         during(step, lambda number=number: [signal.raise_signal(number) for _ in range(2)])
         assert f"Saved after step {step}." in train(status=128 + number).err

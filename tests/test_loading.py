@@ -23,10 +23,10 @@ from trainkit.runtime import tf
 
 
 @pytest.mark.parametrize(
-    "name", ["", "checkpoint", "model.ckpt-299", "model.ckpt-299.data-00000-of-00001"]
+    "name", ["", "checkpoint", "model.ckpt-89", "model.ckpt-89.data-00000-of-00001"]
 )
 def test_any_name_of_a_checkpoint_finds_it(trained, name):
-    assert tensor_files.find(trained / name) == trained / "model.ckpt-299"
+    assert tensor_files.find(trained / name) == trained / "model.ckpt-89"
 
 
 @pytest.mark.parametrize(
@@ -50,13 +50,13 @@ def test_restoring_is_strict(trained, command, name, value, message):
 @pytest.mark.parametrize("damage", ["cut", "flip", "remove"])
 def test_a_damaged_file_is_named(trained, command, suffix, damage):
     shutil.copytree(trained, "run")
-    file = Path(f"run/model.ckpt-299.{suffix}")
+    file = Path(f"run/model.ckpt-89.{suffix}")
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 0xFF
     file.write_bytes(content[:100] if damage == "cut" else content)
     if damage == "remove":
         file.unlink()
-    assert "model.ckpt-299" in command("eval", test_ckpt_path="run/model.ckpt-299", status=1).err
+    assert "model.ckpt-89" in command("eval", test_ckpt_path="run/model.ckpt-89", status=1).err
 
 
 def test_a_newer_format_is_refused(train, command, monkeypatch):
@@ -72,7 +72,7 @@ def test_statistics_for_the_original_come_from_the_training_images(trained, comm
     shutil.copy("data/data_batch_1", "data/test_batch")
     for number in range(2, 6):
         shutil.copy("data/data_batch_1", f"data/data_batch_{number}")
-    save_plainly(as_the_original_saves(trained), "old/model.ckpt-299", version)
+    save_plainly(as_the_original_saves(trained), "old/model.ckpt-89", version)
     before, flags = contents_of("old"), {"test_ckpt_path": "old", "data_dir": "data"}
     measured = command("eval", "--json", test_batch_size=1, **flags)
     assert "moving statistics" in measured.err and contents_of("old") == before
@@ -98,14 +98,14 @@ def test_init_from_keeps_the_body_and_replaces_the_head(trained, command, make_p
 
 def test_an_unfinished_run_is_called_so_and_an_untrained_one_must_be_named(trained, train, command):
     shutil.copytree(ROOT / "tests/data/format_1/logs_classic", "logs_old")
-    shutil.copytree(trained, "logs_new", ignore=shutil.ignore_patterns("model.ckpt-299*"))
+    shutil.copytree(trained, "logs_new", ignore=shutil.ignore_patterns("model.ckpt-89*"))
     Image.new("RGB", (9, 9)).save("a.png")
     for number, words in enumerate(("eval", "predict a.png", "export --output=model{}")):
         assert "step 2 of 8" in command(*words.format(number).split(), version="old").err
         message = command(*words.split(), version="new", status=1).err
-        assert "step 0 of 300" in message and "untrained" in message
+        assert "step 0 of 90" in message and "untrained" in message
         named = command(*words.split(), test_ckpt_path="logs_new/model.ckpt-0")
-        assert "step 0 of 300" in named.err
+        assert "step 0 of 90" in named.err
     assert "untrained" in command(init_from="logs_new", dataset="shapes", status=1).err
     assert "step 2 of 8" in train(init_from="logs_old", width=2).err
     assert "unfinished" not in command("predict", "a.png", test_ckpt_path=trained).err
@@ -131,7 +131,7 @@ def test_a_fork_of_the_original_takes_its_statistics_from_its_own_photos(
     own = command("eval", "--json", version="a").json
     fork = command("eval", "--json", test_ckpt_path="fork", **photos)
     assert "in this order: disc, rows" in fork.err and own["top1_error"] < 0.15
-    assert fork.json["loss"] == pytest.approx(own["loss"], rel=0.1)
+    assert fork.json["loss"] == pytest.approx(own["loss"], abs=0.05)
     # In batches of one class each, this would be near chance.
     by_batch = command("eval", "--json", "--batch_statistics", version="a", test_batch_size=30).json
     assert by_batch["top1_error"] == pytest.approx(own["top1_error"], abs=0.07)

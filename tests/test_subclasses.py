@@ -1,6 +1,7 @@
 """Subclasses of Train and of Network, which need no edit of ours."""
 
 import dataclasses
+import random
 import sys
 from pathlib import Path
 
@@ -87,7 +88,9 @@ def test_an_override_runs_resumes_exactly_and_is_missed_if_left_out(trainer, fla
 def test_an_update_sees_the_step_and_a_rate_that_it_ignores_is_not_reported(capsys):
     class Counting(Train):
         def train_operation(self, global_step, total_loss, top1_error):
-            return tf.Variable(0, dtype=tf.int64, name="total").assign_add(global_step)
+            return tf.Variable(0, dtype=tf.int64, name="total").assign_add(
+                tf.train.get_or_create_global_step()
+            )
 
     fit(Counting, train_steps=3)
     fit(Counting)
@@ -95,6 +98,47 @@ def test_an_update_sees_the_step_and_a_rate_that_it_ignores_is_not_reported(caps
         "logs_a"
     )
     assert "ignores self.lr_placeholder" in capsys.readouterr().err
+
+
+SCALE = 1
+
+
+def scaled(value):
+    return SCALE * value
+
+
+def test_an_overrides_constants_and_helpers_are_remembered(monkeypatch):
+    class Weighted(Train):
+        def __init__(self, weight=1):
+            self.weight, self.calls = weight, 0
+
+        def loss(self, logits, labels):
+            self.calls += 1
+            return scaled(self.weight * super().loss(logits, labels))
+
+    trainer = Weighted()
+    assert fit(lambda: trainer).error == fit(lambda: trainer).error
+    with pytest.raises(UserError, match="loss has changed"):
+        fit(lambda: Weighted(2))
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    with pytest.raises(UserError, match="loss has changed"):
+        fit(Weighted)
+
+
+class WithNoise(Train):
+    def generate_augment_train_batch(self, *arguments):
+        images, labels = super().generate_augment_train_batch(*arguments)
+        return images + np.random.default_rng().normal(size=images.shape) + random.random(), labels
+
+    def train_operation(self, global_step, total_loss, top1_error):
+        noise = sum(tf.reduce_sum(v * tf.random.normal(v.shape)) for v in tf.trainable_variables())
+        return super().train_operation(global_step, total_loss + 0.01 * noise, top1_error)
+
+
+def test_noise_in_the_batch_and_in_the_update_resumes_exactly():
+    for flags in ({"train_steps": 3}, {}, {"version": "whole"}):
+        fit(WithNoise, **flags)
+    assert_same_run("a", "whole")
 
 
 def returning(images, labels):
@@ -212,6 +256,24 @@ class Forgetful(Toy):
         return super().body(images, mode) | {"last": images}
 
 
+class WithKeras(Toy):
+    def body(self, images, mode):
+        return {"last": tf.keras.layers.BatchNormalization()(images, training=mode.training)}
+
+
+class RandomInCond(Toy):
+    def head(self, features, mode):
+        training = tf.constant(mode.training)
+        return super().head(
+            tf.cond(training, lambda: tf.nn.dropout(features, 0.5), lambda: features), mode
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class WithPath(Toy):
+    table: str = "/home/anna/table.npy"
+
+
 class Flat(Toy):
     def body(self, images, mode):
         return {"flat": tf.reshape(images, [-1, images.shape[1:].num_elements()])}
@@ -225,6 +287,9 @@ class Flat(Toy):
     [
         ("ByBatch", {}, "rest of the batch"),
         ("Noisy", {}, "depends on chance"),
+        ("WithKeras", {}, "Keras layer"),
+        ("RandomInCond", {}, "inside tf.cond"),
+        ("WithPath", {}, "table of WithPath is a path"),
         ("NineClasses", {}, "num_classes=10"),
         ("Probabilities", {}, "without a softmax"),
         ("Forgetful", {}, "cannot learn"),
@@ -242,13 +307,21 @@ def test_a_network_that_would_be_wrong_is_refused(train, name, flags, message):
 class Counter(Flat):
     def body(self, images, mode):
         steps = tf.Variable(0.0, trainable=False, name="steps")
+        passes = tf.get_variable("moving_mean", initializer=0.0, trainable=False)
         if mode.training:
             tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, steps.assign_add(1))
+            tf.losses.add_loss(tf.constant(1000.0))
+            with tf.control_dependencies([passes.assign_add(1)]):
+                images = tf.identity(images)
+        resnet.activation_summary(images)
         return super().body(images, mode)
 
 
 def test_own_update_ops_run_and_what_a_network_ignores_is_not_claimed(train):
     message = train(**NO_RESNET, model="test_subclasses:Counter", precision="auto").err
-    assert arrays_of("logs_a")["steps"] == 6
+    assert (
+        arrays_of("logs_a")["steps"] == arrays_of("logs_a")["moving_mean"] == 6
+        and first_loss("a") > 1000
+    )
     assert "in float32" in message and "no weight decay" in message
     assert "weight_decay" not in settings_of("a")

@@ -40,9 +40,9 @@ def curve(folder):
 def test_a_short_run_learns_and_leaves_the_originals_outputs(trained):
     header, *rows = curve(trained)
     assert header == ["", "step", "train_error", "validation_error"]
-    assert [row[:2] for row in rows] == [["0", "0"], ["1", "100"], ["2", "200"], ["3", "300"]]
+    assert [row[:2] for row in rows] == [["0", "0"], ["1", "30"], ["2", "60"], ["3", "90"]]
     assert float(rows[0][3]) > 0.7 and float(rows[-1][3]) < 0.4
-    assert tf.train.latest_checkpoint(str(trained)) == str(trained / "model.ckpt-299")
+    assert tf.train.latest_checkpoint(str(trained)) == str(trained / "model.ckpt-89")
     assert Image.open(trained / "curves.png").width > 500
 
 
@@ -128,7 +128,7 @@ def test_held_out_images_are_called_validation_and_eval_keeps_the_test_set(train
 
 
 def test_divergence_stops_the_run_and_keeps_good_checkpoints(train):
-    assert "diverged" in train(init_lr=1e12, train_steps=50, checkpoint_secs=0, status=1).err
+    assert "diverged" in train(init_lr=1e6, train_steps=50, checkpoint_secs=0, status=1).err
     assert all(np.isfinite(array).all() for array in arrays_of("logs_a").values())
 
 
@@ -146,7 +146,7 @@ def test_loss_is_the_mean_cross_entropy():
     assert float(Train().loss(logits, [0, 1])) == pytest.approx(-np.log(0.05) / 2)
     smoothed = -(np.log(0.5) + 0.9 * np.log(0.1) + 0.1 * np.log(0.9)) / 2
     trainer = Train()
-    trainer.label_smoothing = 0.2
+    trainer._smoothing = 0.2
     assert float(trainer.loss(logits, [0, 1])) == pytest.approx(smoothed)
 
 
@@ -261,6 +261,8 @@ def test_train_returns_its_result_and_leaves_flags_alone(capsys, command):
         scores = command("eval", "--json", model="toy:Toy", test_ckpt_path=result.checkpoint).json
         assert (result.checkpoint, result.error) == ("logs_v1/model.ckpt-5", scores["top1_error"])
         np.testing.assert_allclose(result.history, np.float64(curve("logs_v1")[1:])[:, 1:])
+    with pytest.raises(UserError, match="more steps"):
+        cifar10_train.train(**keywords(TINY | TOY) | {"version": "v0", "train_steps": 2})
     with pytest.raises(UserError, match="Did you mean --init_lr"):
         cifar10_train.train(initlr=1)
 

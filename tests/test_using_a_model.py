@@ -51,7 +51,7 @@ def test_eval_agrees_with_predict_at_any_batch_size(trained, command):
             -np.log(answers[range(1000), labels]).mean(), rel=1e-3
         )
         assert scores["per_class_error"]["ring"] == pytest.approx(wrong[1::10].mean(), abs=0.011)
-        assert (scores["images"], scores["step"], scores["split"]) == (1000, 299, "test")
+        assert (scores["images"], scores["step"], scores["split"]) == (1000, 89, "test")
     assert contents_of(trained) == before
 
 

@@ -92,13 +92,16 @@ class Flags(absl_flags.FlagValues):
     """absl's flags, which need no app.run. A script's own arguments are read on first use."""
 
     declared: dict[str, Flag]
+    names_read: set[str]  # While showing a run's settings.
 
     def __init__(self, settings: Any) -> None:
         super().__init__()
         fields = dataclasses.fields(settings)[len(dataclasses.fields(Resolved)) :]
         declared = {f.name: Flag(f.type, f.default, **f.metadata) for f in fields}
         # absl takes any attribute that is assigned for a flag.
-        vars(self).update(declared=declared, _shown=None, _has_read_arguments=False)
+        vars(self).update(
+            declared=declared, names_read=set(), _shown=None, _has_read_arguments=False
+        )
         for name, usage in declared.items():
             if usage.kind not in _DEFINERS:
                 raise UserError(f"The setting {name} must be an int, a float, a str or a bool.")
@@ -109,6 +112,7 @@ class Flags(absl_flags.FlagValues):
 
     def __getattr__(self, name: str) -> Any:
         if self._shown is not None and name in self.declared:
+            self.names_read.add(name)
             return self._shown.get(name, self.declared[name].default)
         if name in self:
             self.read_arguments()
@@ -123,7 +127,7 @@ class Flags(absl_flags.FlagValues):
     def showing(self, values: Mapping[str, Any]) -> Iterator[None]:
         """Lets edited code read a run's final settings as FLAGS.name, wherever they came from."""
         before = self._shown
-        vars(self)["_shown"] = values
+        vars(self).update(_shown=values, names_read=set())
         try:
             yield
         finally:
@@ -144,35 +148,41 @@ class Flags(absl_flags.FlagValues):
         if self._has_read_arguments:
             return
         vars(self)["_has_read_arguments"] = True
-        if taken := self._in_arguments():
-            note(f"From the command line: {' '.join(f'--{k}={v}' for k, v in taken.items())}")
+        taken, others = self._in_arguments()
         for name, value in taken.items():
             super().__setattr__(name, value)
-        for name in (word[2:].partition("=")[0] for word in sys.argv[1:] if word[:2] == "--"):
-            similar = difflib.get_close_matches(name, self.declared, n=1, cutoff=0.85)
-            if similar and name not in self and name.removeprefix("no") not in self:
-                note(f"--{name} is left to the script. If you meant --{similar[0]}, write that.")
+        if taken:
+            note(f"From the command line: {' '.join(f'--{k}={v}' for k, v in taken.items())}")
+        names = [word.lstrip("-").partition("=")[0] for word in others if word[:2] == "--"]
+        similar = [m for n in names for m in difflib.get_close_matches(n, self.declared, 1, 0.85)]
+        if others and (taken or similar):
+            advice = f" If you meant --{similar[0]}, write that." if similar else ""
+            note(f"Left to the script: {' '.join(others)}.{advice}")
 
     def peek(self, name: str) -> Any:
         """A flag's value, without this counting as the first use."""
         if self._shown is None and not self._has_read_arguments:
-            return self._in_arguments().get(name, self[name].value)
+            return self._in_arguments()[0].get(name, self[name].value)
         return getattr(self, name)
 
-    def _in_arguments(self) -> dict[str, Any]:
-        """Our flags in sys.argv, but for those that have been assigned."""
-        words, found = [*sys.argv[1:], "--"], dict[str, Any]()
-        for word, following in itertools.pairwise(words[: words.index("--") + 1]):
-            name, has_value, text = word[2:].partition("=")
+    def _in_arguments(self) -> tuple[dict[str, Any], list[str]]:
+        """Our flags in sys.argv, but for those that have been assigned; and the other words."""
+        words = list(itertools.takewhile(lambda word: word != "--", sys.argv[1:]))
+        found, others = dict[str, Any](), []
+        while words:
+            name, has_value, text = (word := words.pop(0))[2:].partition("=")
             if name[:2] == "no" and name[2:] in self and self[name[2:]].boolean:
                 name, has_value, text = name[2:], "=", "false"
-            if word[:2] != "--" or name not in self or not self[name].using_default_value:
-                continue
-            if not has_value and self[name].boolean:
-                text = following if following.lower() in ("false", "0") else "true"
-            elif not has_value and (text := following)[:2] == "--":
-                continue
-            found[name] = text  # If it is malformed, only a command that uses it objects.
-            with contextlib.suppress(ValueError):
-                found[name] = self[name].parser.parse(text)
-        return found
+            is_ours, following = word[:2] == "--" and name in self, words[0] if words else "--"
+            if is_ours and not has_value and self[name].boolean:
+                text = words.pop(0) if following.lower() in ("true", "false", "0", "1") else "true"
+            elif is_ours and not has_value:
+                is_ours = following[:2] != "--"
+                text = words.pop(0) if is_ours else ""
+            if not is_ours:
+                others.append(word)
+            elif self[name].using_default_value:
+                found[name] = text  # If it is malformed, only a command that uses it objects.
+                with contextlib.suppress(ValueError):
+                    found[name] = self[name].parser.parse(text)
+        return found, others

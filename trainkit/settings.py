@@ -12,7 +12,7 @@ import numpy as np
 
 from hyper_parameters import FLAGS, MODEL_DEFAULTS, PHOTO_DEFAULTS, RECIPES, Settings
 from trainkit.errors import UserError
-from trainkit.flags import COUNT
+from trainkit.flags import COUNT, PATH
 from trainkit.nn.network import is_users, look_up
 from trainkit.training.schedules import rate_depends_on
 
@@ -170,6 +170,13 @@ def in_steps(settings: Settings, epoch_size: int, batch_size: int) -> Settings:
         for name, run in settings.written_for.items()
     }
     return dataclasses.replace(settings, train_steps=steps, **moved)
+
+
+def is_path(name: str, value: Any) -> bool:
+    """Such a setting stays out of checkpoints."""
+    if not isinstance(value, str) or not value or value.startswith("pretrained:"):
+        return False
+    return FLAGS.declared[name].limit is PATH or "/" in value or "\\" in value
 
 
 def trains_head_only(settings: Settings) -> bool:

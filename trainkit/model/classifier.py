@@ -147,15 +147,22 @@ def require_same_behaviour(checkpoint: Checkpoint, classifier: Classifier | None
     if not (before := checkpoint.description.behaviour):
         return
     if not classifier:
+        FLAGS.names_read.clear()
         with Classifier(checkpoint) as classifier:
             return require_same_behaviour(checkpoint, classifier)
     now = behaviour.observe(classifier.logits, checkpoint.description.input_size)
-    if behaviour.differs(before, now):
-        raise UserError(
-            f"The network has changed since {checkpoint.source} was trained: with the same "
-            f"weights, {classifier.network.title} now gives other answers. Its code, its whitening "
-            f"or a flag that they read is not what it was.\n{_WAY_ON}"
-        )
+    if not behaviour.differs(before, now):
+        return
+    for name in sorted(FLAGS.names_read):
+        if (was := checkpoint.settings.get(name)) not in (None, getattr(FLAGS, name)):
+            raise UserError(
+                f"{checkpoint.source} was trained with --{name}={was}, and the network answers "
+                "differently now. Give that flag again."
+            )
+    raise UserError(
+        f"The network has changed since {checkpoint.source} was trained: with the same weights, "
+        f"{classifier.network.title} now gives other answers.\n{_WAY_ON}"
+    )
 
 
 def with_statistics(checkpoint: Checkpoint, data: Dataset) -> Checkpoint:

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from trainkit.runtime import tf
 
+STATISTICS = ["variables", "batch_norm_statistics"]  # Their collections. The first is TensorFlow's.
+
 
 class Measured(NamedTuple):
     stored: tuple[tf.Variable, tf.Variable]  # The layer's moving_mean and moving_variance.
@@ -51,7 +53,11 @@ def batch_norm(
         return tf.nn.fused_batch_norm(x, gamma, beta, epsilon=epsilon)[0]
 
     # MEAN keeps the replicas' copies equal.
-    untrained = {"trainable": False, "aggregation": tf.VariableAggregation.MEAN}
+    untrained = {
+        "trainable": False,
+        "aggregation": tf.VariableAggregation.MEAN,
+        "collections": STATISTICS,
+    }
     moving = variable("moving_mean", 0, **untrained), variable("moving_variance", 1, **untrained)
     is_frozen = not getattr(beta, "trainable", True)  # Then it keeps its statistics.
     if statistics.mode == "moving" or is_frozen:

@@ -13,11 +13,18 @@ from numpy.random import mtrand
 from trainkit.errors import UserError
 from trainkit.runtime import tf
 
+_RANDOM_OPS = ("Random", "Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal")
 _TWINS = {
     "RandomUniform": "stateless_uniform",
     "RandomStandardNormal": "stateless_normal",
     "TruncatedNormal": "stateless_truncated_normal",
 }
+_DEFAULT_RNG = np.random.default_rng
+
+
+def _seeded_rng(seed: Any = None) -> np.random.Generator:
+    """Without a seed, NumPy's own would ask the operating system for one."""
+    return _DEFAULT_RNG(np.random.randint(2**31, size=4) if seed is None else seed)
 
 
 @contextlib.contextmanager
@@ -26,11 +33,13 @@ def numpy_seeded(*seed: int) -> Iterator[None]:
     numpy_stream, python_stream = mtrand.get_bit_generator(), random.getstate()
     mtrand.set_bit_generator(np.random.PCG64(seed))
     random.seed(str(seed))
+    vars(np.random)["default_rng"] = _seeded_rng
     try:
         yield
     finally:
         mtrand.set_bit_generator(numpy_stream)
         random.setstate(python_stream)
+        vars(np.random)["default_rng"] = _DEFAULT_RNG
 
 
 def dropout_off() -> Any:
@@ -42,8 +51,15 @@ def dropout_off() -> Any:
 
 def make_stateless(ops: Sequence[tf.Operation], seed: tf.Tensor) -> None:
     """Replaces the random ops among `ops`. They count their calls, which a resumed run cannot."""
-    kinds = ("Random", "Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal")
-    for index, op in enumerate(op for op in ops if op.type.startswith(kinds)):
+    if any(op.type in ("If", "While", "Case", "StatefulPartitionedCall") for op in ops):
+        functions = seed.graph.as_graph_def().library.function
+        if any(node.op.startswith(_RANDOM_OPS) for f in functions for node in f.node_def):
+            raise UserError(
+                "A random op inside tf.cond, tf.map_fn or tf.function would draw other numbers "
+                "after a resume. Draw them outside. Dropout needs no tf.cond: it is off in "
+                "evaluation by itself."
+            )
+    for index, op in enumerate(op for op in ops if op.type.startswith(_RANDOM_OPS)):
         own_seed = seed + tf.constant([0, (index + 1) << 32], tf.int64)
         shape, *bounds = op.inputs
         if op.type == "RandomUniformInt":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from trainkit.console import listing
 from trainkit.errors import UserError
-from trainkit.nn import randomness
+from trainkit.nn import layers, randomness
 from trainkit.nn.network import Mode, Network, Outputs
 from trainkit.runtime import tf
 
@@ -29,6 +30,7 @@ class Weight:
     initializer: Any  # A function of the shape, or a tensor.
     trainable: bool
     decays: bool
+    is_own_state: bool  # It is not trained, and not made by our batch norm.
     part: str = BODY
     layer: str = ""  # The first end point that comes after it.
 
@@ -61,7 +63,8 @@ def build(
         if name not in supplied:
             regularizer, is_supplying = asked.get("regularizer"), True
             shape, trainable = tuple(tf.TensorShape(shape)), asked.get("trainable") is not False
-            weight = Weight(shape, dtype, initializer, trainable, bool(regularizer))
+            is_own_state = not trainable and asked.get("collections") != layers.STATISTICS
+            weight = Weight(shape, dtype, initializer, trainable, bool(regularizer), is_own_state)
             supplied[name], is_supplying = supply(name, weight), False
             if regularizer and mode.training and getattr(supplied[name], "trainable", False):
                 tf.add_to_collection(
@@ -72,6 +75,12 @@ def build(
     def create(creator: Any, **asked: Any) -> Any:
         if is_supplying:
             return creator(**asked)
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if any(module.startswith("keras.") for module in callers):
+            raise UserError(
+                f"{network.title} uses a Keras layer, whose updates and regularizers would be lost "
+                "in a graph. Use the functions of resnet.py, or tf.nn and tf.get_variable."
+            )
         # tf.Variable's own name would differ between the copies for training and validation.
         stem = f"{tf.get_variable_scope().name}/{asked.get('name') or 'Variable'}".lstrip("/")
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
@@ -105,8 +114,7 @@ def declare(network: Network, seed: int = 0) -> dict[str, Weight]:
     def record(name: str, weight: Weight) -> Any:
         stand_in = tf.placeholder(weight.dtype, weight.shape)  # Far quicker than a variable.
         declared[name], stand_ins[name] = weight, stand_in
-        is_ours = weight.trainable or name.endswith(("/moving_mean", "/moving_variance"))
-        return stand_in if is_ours else tf.Variable(stand_in)  # The network may assign to it.
+        return tf.Variable(stand_in) if weight.is_own_state else stand_in  # It may be assigned to.
 
     with tf.Graph().as_default() as graph, randomness.numpy_seeded(seed):
         tf.set_random_seed(seed)

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import hashlib
 import inspect
+import numbers
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -45,21 +46,47 @@ def overridden(trainer: Any, base: type) -> list[str]:
 
 def digests(trainer: Any, names: list[str]) -> dict[str, str]:
     """What a run remembers of the code, so that it does not silently continue with another."""
-    texts = {f"Train.{name}": _source(getattr(trainer, name)).encode() for name in names}
+    texts = {f"Train.{name}": _code(getattr(trainer, name), trainer, set()) for name in names}
+    texts["the augmentation in cifar10_input.py"] = augmented = _augmented()
+    if augmented != _augmented():
+        raise UserError(
+            "The augmentation in cifar10_input.py gave two results for one step, so the run could "
+            "not be repeated. Call np.random each time, and keep no generator of your own."
+        )
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
+
+
+def _augmented() -> str:
     with Step(0, 0).drawing():
         images = cifar10_input.TrainData(InMemory(fixed_images(32, 24), np.zeros(24)), 2)[:]
         augmented = cifar10_input.random_crop_and_flip(images, 2)
-        numbers = np.append(augmented, np.multiply(cifar10_input.random_photo_crop(), 100))
-    texts["the augmentation in cifar10_input.py"] = np.rint(numbers).astype(np.int64).tobytes()
-    return {name: hashlib.sha256(text).hexdigest()[:16] for name, text in texts.items()}
+        values = np.append(augmented, np.multiply(cifar10_input.random_photo_crop(), 100))
+    return np.rint(values).astype(np.int64).tobytes().hex()
 
 
-def _source(method: Any) -> str:
-    """Without comments and layout."""
+def _code(function: Any, trainer: Any, seen: set[Any]) -> str:
+    """Its source without comments, the constants that it reads, and the helpers in its file."""
     try:
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(method))))
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):  # It was typed at a prompt.
         return ""
+    seen.add(function)
+    outer = inspect.getclosurevars(function)
+    values = {**function.__globals__, **outer.nonlocals}
+    values |= {f"self.{name}": inspect.getattr_static(trainer, name) for name in dir(trainer)}
+    uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute)]
+    counters = {ast.unparse(node) for node in uses if isinstance(node.ctx, ast.Store)}
+    parts = [ast.unparse(tree)]
+    for name in sorted({ast.unparse(node) for node in uses} - counters):
+        if isinstance(value := values.get(name), numbers.Number | str | tuple):
+            parts.append(f"{name}={value}" if " at 0x" not in str(value) else name)
+        elif (
+            inspect.isfunction(value)
+            and value not in seen
+            and value.__module__ == function.__module__
+        ):
+            parts.append(_code(value, trainer, seen))
+    return "\n".join(parts)
 
 
 def check_graph(names: list[str], settings: Settings, rate: tf.Tensor, cluster: Cluster) -> None:

@@ -9,13 +9,12 @@ from trainkit.console import note
 from trainkit.data import folder
 from trainkit.data.dataset import Dataset
 from trainkit.errors import UserError
-from trainkit.flags import PATH
 from trainkit.model import loading
 from trainkit.nn.network import Network
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint, as_stored
 from trainkit.runs.run import Run
 from trainkit.runtime import arithmetic
-from trainkit.settings import used
+from trainkit.settings import is_path, used
 from trainkit.training.schedules import depends_on_length
 
 # These say how and where one command ran. --is_use_ckpt does not repeat them.
@@ -79,7 +78,7 @@ def differences(earlier: Checkpoint, settings: Settings) -> dict[str, str]:
     for name, value in used(settings).items():
         # A run that is older than a flag had, at best, the flag's default.
         usage, is_chosen = FLAGS.declared[name], name in (*settings.given, *settings.from_tables)
-        was = before.get(name, usage.default if is_chosen and usage.limit is not PATH else value)
+        was = before.get(name, usage.default if is_chosen and not is_path(name, value) else value)
         if was != value and name not in _NOT_REPEATED and before:
             phrases[name] = f"{name} was {was!r} and is now {value!r}"
     return phrases
@@ -122,7 +121,7 @@ def check_settings(earlier: Checkpoint, settings: Settings, code: dict[str, str]
             f"{new_run_advice(run)} To continue it with the flags that it had, or with changes, "
             "add --is_use_ckpt."
         )
-    if changes or edits:
+    if (changes or edits) and settings.train_steps > earlier.next_step:
         note(f"Changed: {'; '.join([*changes.values(), *edits])}.")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,6 @@ from trainkit.console import note
 from trainkit.data import sources
 from trainkit.data.dataset import Dataset, split_of
 from trainkit.errors import UserError
-from trainkit.flags import PATH
 from trainkit.model import classifier, loading
 from trainkit.nn import weights
 from trainkit.nn.network import Network, look_up
@@ -21,7 +21,7 @@ from trainkit.runs.checkpoint import Checkpoint, Description, Private, as_stored
 from trainkit.runs.history import lacks_closing_row
 from trainkit.runs.run import Run
 from trainkit.runtime import arithmetic
-from trainkit.settings import in_steps, resolve, used, why_unused
+from trainkit.settings import in_steps, is_path, resolve, used, why_unused
 from trainkit.training import memory, resume
 from trainkit.training.cluster import Cluster
 
@@ -99,7 +99,7 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
     epoch = _epoch(earlier, dataset, settings)
     settings = in_steps(settings, *epoch)
     recorded = _recorded(settings, declared)
-    paths = {k: recorded.pop(k) for k in list(recorded) if _is_private(k, recorded[k])}
+    paths = {k: recorded.pop(k) for k in list(recorded) if is_path(k, recorded[k])}
     description = Description(
         settings.model,
         settings.variant,
@@ -194,6 +194,12 @@ def _network(settings: Settings, num_classes: int = 10) -> Network:
             f"Each field of {kind.__name__} must be a setting or have a default, and must be a "
             f"number, a string or a tuple of them: {error}."
         ) from error
+    for name, value in vars(network).items():
+        if isinstance(value, str) and (os.path.isabs(value) or value.startswith("~")):
+            raise UserError(
+                f"The field {name} of {kind.__name__} is a path, which every checkpoint would "
+                "hold. Make it a flag, and read it as FLAGS.name."
+            )
     return network
 
 
@@ -216,10 +222,6 @@ def _recorded(settings: Settings, declared: Mapping[str, Weight]) -> dict[str, A
         note(f"There is no weight decay, as {cause} to get it.")
         del recorded["weight_decay"]
     return recorded
-
-
-def _is_private(name: str, value: Any) -> bool:
-    return FLAGS.declared[name].limit is PATH and bool(value) and value[:11] != "pretrained:"
 
 
 def _continued(earlier: Checkpoint, declared: Mapping[str, Weight], dataset: Dataset) -> Arrays:

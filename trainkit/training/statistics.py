@@ -20,6 +20,12 @@ _FEWEST_IN_A_BATCH = 32
 _MOST = 5000
 
 
+def setter(variable: tf.Variable) -> tuple[tf.Tensor, tf.Operation]:
+    """A placeholder, and the op that gives its value to the variable on every local replica."""
+    value = tf.placeholder(variable.dtype, variable.shape)
+    return value, variable.assign(value, read_value=False)
+
+
 class FreshStatistics:
     """`layers` are those of a copy of the network on `images`, which normalises by the batch."""
 
@@ -28,12 +34,7 @@ class FreshStatistics:
     ) -> None:
         self._settings, self._train = settings, dataset.train
         self._images, self._layers, self._last = images, layers, (-1, 0)
-        variables = [variable for layer in layers for variable in layer.stored]
-        self._values = [tf.placeholder(tf.float32, variable.shape) for variable in variables]
-        self._assign = [
-            variable.assign(value, read_value=False)
-            for variable, value in zip(variables, self._values, strict=True)
-        ]
+        self._setters = dict(setter(variable) for layer in layers for variable in layer.stored)
         # Two batches cost less than one step. Small images give few values each, and cost little.
         self._quick = max(2 * settings.train_batch_size, _FEWEST_IN_A_BATCH)
         self._careful = max(self._quick, 256 if dataset.input_size <= 64 else 64)
@@ -60,7 +61,7 @@ class FreshStatistics:
         size = max(self._settings.train_batch_size, _FEWEST_IN_A_BATCH)
         batches = map(self._load, np.array_split(places, max(len(places) // size, 1)))
         values = measure(session, self._layers, self._images, batches)
-        session.run(self._assign, dict(zip(self._values, values, strict=True)))
+        session.run([*self._setters.values()], dict(zip(self._setters, values, strict=True)))
         self._last = steps_done, count
 
     def _load(self, places: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 
@@ -19,7 +20,11 @@ from trainkit.runtime import tf
 from trainkit.settings import trains_head_only
 from trainkit.training.cluster import Cluster
 from trainkit.training.start import Start
-from trainkit.training.statistics import FreshStatistics
+from trainkit.training.statistics import FreshStatistics, setter
+
+
+class _OtherWeight(UserError, ValueError):
+    """As a ValueError, it gets a better explanation if a smaller image is the cause."""
 
 
 class Variables:
@@ -29,6 +34,7 @@ class Variables:
         self._start, self._cluster = start, cluster
         self.network, trained = start.first.description.network(), _trained_names(start)
         self.global_step = _variable(NEXT_STEP, (), tf.int64, trainable=False)
+        tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, self.global_step)
         self._weights = {
             name: _variable(name, weight.shape, weight.dtype, name in trained)
             for name, weight in start.declared.items()
@@ -44,7 +50,10 @@ class Variables:
 
     def _supply(self, name: str, asked: weights.Weight) -> tf.Variable:
         if name not in self._weights or self._weights[name].shape != asked.shape:
-            raise ValueError(f"{name} would need the shape {list(asked.shape)}")
+            raise _OtherWeight(
+                f"Only one copy of the network asks for {name} of shape {list(asked.shape)}.\n"
+                "All must have the same weights. For batch norm, see docs/changing.md."
+            )
         return self._weights[name]
 
     def build_validation(self) -> None:
@@ -65,19 +74,16 @@ class Variables:
         ours = {id(variable) for variable in self._weights.values()}
         return {v.op.name: v for v in tf.global_variables() if id(v) not in ours}
 
-    def initialize(self) -> None:
-        """Sets every variable, on every local replica."""
-        first, feeds, assignments, new = self._start.first, {}, [], {}
-        arrays = first.weights | first.state
-        for name, variable in (self._weights | self._others()).items():
-            if name not in arrays:
-                new[name] = variable.initializer
-                continue
-            value = tf.placeholder(variable.dtype, variable.shape)
-            feeds[value] = arrays[name]
-            assignments.append(variable.assign(value, read_value=False))
-        self._cluster.session.run(assignments, feeds)
-        self._cluster.run(new, {})
+    def initialize(self, step: tf.Tensor) -> None:
+        """Sets every variable, on every local replica. A random initialiser may need the `step`."""
+        first, variables = self._start.first, self._weights | self._others()
+        arrays = {k: v for k, v in (first.weights | first.state).items() if k in variables}
+        self._setters = {name: setter(variables[name]) for name in arrays}
+        self._assign(arrays)
+        new = {
+            name: variable.initializer for name, variable in variables.items() if name not in arrays
+        }
+        self._cluster.run(new, {step: 0})
         if new and first.source:
             note(f"The checkpoint lacks some of the optimiser's state: {listing(new, 3)}.")
         if behaviour.differs(self._observe()[:1], self._observe(count=1)):
@@ -86,6 +92,18 @@ class Variables:
                 "on the rest of the batch. Normalise with resnet.batch_normalization_layer, and "
                 "draw random numbers only if resnet.current_mode().training."
             )
+
+    def _assign(self, arrays: weights.Arrays) -> None:
+        feeds = {self._setters[name][0]: array for name, array in arrays.items()}
+        self._cluster.session.run([self._setters[name][1] for name in arrays], feeds)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Undoes what a network assigns to its own state whenever it runs in training mode."""
+        own = [name for name, weight in self._start.declared.items() if weight.is_own_state]
+        before = self._cluster.session.run({name: self._weights[name] for name in own})
+        yield
+        self._assign(before)
 
     def _observe(self, count: int = 3) -> list[list[float]]:
         def answer(images: np.ndarray) -> np.ndarray:
