@@ -1,28 +1,30 @@
-import functools
 import gc
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import numpy as np
 import pytest
 from absl.testing import flagsaver
-from helpers import INCEPTION, TINY, Result, arguments, working_in
+from helpers import INCEPTION, NO_RESNET, TINY, Result, arguments, working_in
 from PIL import Image
 
 import cifar10_train
 from hyper_parameters import FLAGS
+from trainkit import plots
 from trainkit.data import cifar, shapes
+
+CURVES = plots.curves
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shapes_drawn_once():
-    """Drawing them is half the time of a tiny run."""
-    gc.freeze()  # Or each collection walks through all of TensorFlow.
-    drawn = functools.cache(shapes.generate)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shapes, "generate", lambda *a, **k: tuple(map(np.copy, drawn(*a, **k))))
+def steady():
+    gc.freeze()  # Or each collection would walk through all of TensorFlow.
+    with mock.patch(
+        "trainkit.runs.run.SECONDS_NOT_WORTH_A_SAVE", 1000
+    ):  # However slow the machine.
         yield
 
 
@@ -32,6 +34,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TF_CONFIG", raising=False)
     monkeypatch.setattr(cifar, "MIRROR_URL", "unreachable://")
+    monkeypatch.setattr(plots, "curves", lambda rows, title: b"")  # A third of a tiny run's time.
     saved = flagsaver.save_flag_values(FLAGS)
     yield
     flagsaver.restore_flag_values(saved, FLAGS)
@@ -77,12 +80,25 @@ def edit_default(monkeypatch):
     return edit
 
 
+@pytest.fixture
+def toy(train, edit_default):
+    """Like train, on a toy network, which every command of the test then knows."""
+    edit_default("model", "toy:Toy")
+    return lambda *words, **flags: train(*words, **NO_RESNET | flags)
+
+
+@pytest.fixture
+def real_curves(monkeypatch):
+    monkeypatch.setattr(plots, "curves", CURVES)
+
+
 def trained_once(factory, name, flags):
     """Pytest's processes share the run. Tests must not change it."""
     base = factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"trained_{name}"
     folder.mkdir(exist_ok=True)
-    with filelock.FileLock(folder / "lock"), working_in(folder):
+    drawing = mock.patch.object(plots, "curves", CURVES)
+    with filelock.FileLock(folder / "lock"), working_in(folder), drawing:
         if not (folder / "done").exists():
             assert cifar10_train.main(arguments(**TINY | flags)) == 0
             (folder / "done").touch()

@@ -26,6 +26,7 @@ from helpers import (
     newest_step,
     ops_without_a_gpu_kernel,
     wait_for_checkpoint,
+    write_cifar_pickles,
 )
 
 from cifar10_train import Train
@@ -47,13 +48,17 @@ sys.exit(c.main())
 @pytest.fixture
 def worker(namespace):
     processes = []
+    for folder in (
+        "cifar10_data",
+        "other/cifar10_data",
+    ):  # Far quicker to read than shapes to draw.
+        write_cifar_pickles(folder)
 
     def launch(index, script=ROOT / "cifar10_train.py", **flags):
         cluster = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
         folder = Path("other" if index else ".")  # Workers share no disk.
-        folder.mkdir(exist_ok=True)
-        words = arguments(**TINY | TOY | flags)
+        words = arguments(**TINY | TOY | {"dataset": None} | flags)
         processes.append(Process(script, words, ROOT, folder, {"TF_CONFIG": config}, namespace))
         return processes[-1]
 
@@ -78,7 +83,11 @@ def test_two_replicas_on_equal_halves_match_one_on_a_half(train, monkeypatch):
         the_same_four = in_file_order(lambda step, count: np.resize(np.arange(4) + 4 * step, count))
         monkeypatch.setattr(Train, "generate_augment_train_batch", the_same_four)
         train(
-            version=version, train_batch_size=4 * replicas, weight_decay=0.1, num_replicas=replicas
+            **TOY,
+            version=version,
+            train_batch_size=4 * replicas,
+            weight_decay=0.1,
+            num_replicas=replicas,
         )
     assert_close("logs_one", "logs_two")
     assert events_of("logs_one").keys() == events_of("logs_two").keys()
@@ -123,14 +132,14 @@ def test_bad_topologies_are_refused(train, monkeypatch):
 
 
 def test_two_workers_match_two_replicas_and_runs_move_between_them(worker, train):
-    train(**TOY, version="local", num_replicas=2, train_steps=10)
-    train(**TOY, num_replicas=2, train_steps=2)
+    train(**TOY, dataset=None, version="local", num_replicas=2, train_steps=10)
+    train(**TOY, dataset=None, num_replicas=2, train_steps=2)
     Path("dumping.py").write_text(DUMPING)
     finish(*(worker(index, "dumping.py", train_steps=10) for index in (0, 1)))
     assert_close("logs_a", "logs_local")
     np.testing.assert_equal(dict(np.load("variables.npz")), dict(np.load("other/variables.npz")))
-    assert os.listdir("other") == ["variables.npz"]
-    assert "not be bit-identical" in train(**TOY, train_steps=12).err
+    assert sorted(os.listdir("other")) == ["cifar10_data", "variables.npz"]
+    assert "not be bit-identical" in train(**TOY, dataset=None, train_steps=12).err
 
 
 def test_the_documented_example_trains(namespace):
@@ -140,11 +149,11 @@ def test_the_documented_example_trains(namespace):
     words = ["nsenter", "-n", "-t", str(namespace), "sh", "-c", script]
     done = subprocess.run(words, env=environment, capture_output=True, text=True)
     assert done.stderr.count("on 2 workers") == 2, done.stderr
-    assert done.stdout.count("Final test error") == 1 and newest_step("logs_two") == 46
+    assert done.stdout.count("Final test error") == 1 and newest_step("logs_two") == 19
 
 
 def test_killing_or_stopping_a_worker_loses_nothing(worker):
-    flags = {"train_steps": 80, "report_freq": 10, "worker_timeout_secs": 60}
+    flags = {"train_steps": 60, "report_freq": 10, "worker_timeout_secs": 60}
     finish(*(worker(index, version="whole", **flags) for index in (0, 1)))
     for victim, number in [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGTERM)]:
         both = [worker(index, checkpoint_secs=0, **flags) for index in (0, 1)]

@@ -12,6 +12,7 @@ from forking import Process
 from helpers import (
     ROOT,
     TINY,
+    TOY,
     arguments,
     arrays_of,
     assert_same_run,
@@ -86,10 +87,10 @@ def test_a_recipe_cannot_ask_for_what_does_not_exist(project):
 def test_a_new_schedule_is_one_function_and_its_needs_are_found(project):
     cosine = '{"cosine": lambda s, step: s.init_lr * math.cos(step / s.train_steps), '
     project.edit("trainkit/training/schedules.py", '{"steps": ', cosine + '"steps": ')
-    project.train(schedule="cosine")
+    project.train(**TOY, schedule="cosine")
     assert events_of("logs_a")["learning_rate"][1] == (4, pytest.approx(0.1 * np.cos(4 / 6)))
     assert "decay_step0" not in settings_of("a")
-    assert "cannot change" in project.train(schedule="cosine", train_steps=9, status=1).err
+    assert "cannot change" in project.train(**TOY, schedule="cosine", train_steps=9, status=1).err
 
 
 def test_a_renamed_finetune_freezes_the_body_and_runs_its_own_epochs_on_photos(
@@ -119,7 +120,7 @@ def test_decay_steps_that_are_set_with_the_epochs_stay_where_they_are(project):
         ("recipe", {"recipe": "mine"}, [3, 4]),
         ("halved", {"epochs": 0.4}, [3, 5]),
     ]:
-        project.train(**flags, version=version, train_steps=None, report_freq=1)
+        project.train(**TOY, **flags, version=version, train_steps=None, report_freq=1)
         rates = [rate for _, rate in events_of(f"logs_{version}")["learning_rate"]]
         assert list(np.flatnonzero(np.diff(rates)) + 1) == drops
 
@@ -221,25 +222,30 @@ Showing().train()
 
 
 def test_what_cifar10_input_shows_is_what_every_recipe_trains_on(project, make_photos):
-    project.train(version="before")
+    project.train(**TOY, version="before")
     subprocess.run(["git", "apply", "examples/cutout.diff"], check=True)
     project.edit("cifar10_input.py", "cutout_size] = 0", "cutout_size] = 300")
     project.edit("cifar10_input.py", "np.flip(image, axis) if", "image - 1000 if")
     Path("show.py").write_text(SHOW_BATCHES)
-    project.assert_resumes_exactly(script="show.py")
+    project.assert_resumes_exactly(**TOY, script="show.py")
     project.train(script="show.py", version="fast", recipe="fast", small_images="")
-    project.train(script="show.py", version="own", dataset="folder", data_dir=make_photos("photos"))
+    project.train(
+        **TOY, script="show.py", version="own", dataset="folder", data_dir=make_photos("photos")
+    )
     for name in ("a", "fast", "own"):
         images = np.load(f"{name}.npy").reshape(8, -1)
         assert (images == 300).any(axis=1).all() and 0 < (images < 0).any(axis=1).sum() < 8
-    assert "augmentation in cifar10_input.py has" in project.train(version="before", status=1).err
+    assert (
+        "augmentation in cifar10_input.py has"
+        in project.train(**TOY, version="before", status=1).err
+    )
 
 
 def test_a_generator_of_ones_own_is_refused_and_a_path_flag_stays_private(project):
     project.edit(
         "hyper_parameters.py", "    seed:", '    teacher: str = flag("", "A run.")\n    seed:'
     )
-    project.train(teacher="/home/anna/run")
+    project.train(**TOY, teacher="/home/anna/run")
     assert "anna" not in str(description_of("logs_a")) and settings_of("a")["teacher"]
     project.edit(
         "cifar10_input.py", "IMG_WIDTH = 32", "IMG_WIDTH, OWN = 32, np.random.default_rng(0)"

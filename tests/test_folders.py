@@ -14,7 +14,7 @@ def split_of(folder):
     return json.loads(Path(folder, "private.json").read_text())["private"]["photos"]
 
 
-def test_a_folder_as_people_keep_it_trains_and_resumes_exactly(train, make_photos):
+def test_a_folder_as_people_keep_it_trains_and_resumes_exactly(toy, make_photos):
     root = make_photos("photos", ("train", "été"))
     (root / "été/trip").mkdir()
     (root / "été/0_1.png").rename(root / "été/trip/UPPER.PNG")
@@ -22,20 +22,20 @@ def test_a_folder_as_people_keep_it_trains_and_resumes_exactly(train, make_photo
         (root / clutter).parent.mkdir(parents=True, exist_ok=True)
         (root / clutter).write_text("no image")
     flags = FOLDER | {"train_batch_size": 32, "image_size": 20}
-    message = train(version="whole", **flags).err
+    message = toy(version="whole", **flags).err
     assert "2 classes, 16 training and 4 validation" in message and "--recipe=finetune" in message
-    train(**flags, train_steps=3)
-    train(**flags)
+    toy(**flags, train_steps=3)
+    toy(**flags)
     assert_same_run("whole", "a")
 
 
-def test_new_photos_are_noticed_and_old_ones_keep_their_side(train, command, make_photos):
+def test_new_photos_are_noticed_and_old_ones_keep_their_side(toy, command, make_photos):
     make_photos("photos")
-    train(**FOLDER)
+    toy(**FOLDER)
     before = split_of("logs_a")
     make_photos("photos", seed=1)
     shutil.copy(f"photos/{next(iter(before['train']))}", "photos/disc/copy.png")
-    assert "added disc/1_0.png" in train(**FOLDER, train_steps=8, status=1).err
+    assert "added disc/1_0.png" in toy(**FOLDER, train_steps=8, status=1).err
     assert command("eval", "--json", version="a").json["images"] == 4
     command("--is_use_ckpt", version="a", train_steps=8)
     after = split_of("logs_a")
@@ -43,10 +43,10 @@ def test_new_photos_are_noticed_and_old_ones_keep_their_side(train, command, mak
     assert "disc/copy.png" in after["train"] and len(after["validation"]) == 8
 
 
-def test_the_length_in_steps_survives_other_photos_and_another_batch(train, command, make_photos):
+def test_the_length_in_steps_survives_other_photos_and_another_batch(toy, command, make_photos):
     flags = FOLDER | {"train_steps": None, "epochs": 4, "checkpoint_secs": 0}
     make_photos("photos")
-    train(**flags)
+    toy(**flags)
     assert "finished" in command("--is_use_ckpt", version="a", train_batch_size=4).out
     os.remove("logs_a/model.ckpt-7.index")
     for photo in Path("photos").glob("*/0_[1-6].png"):
@@ -55,11 +55,9 @@ def test_the_length_in_steps_survives_other_photos_and_another_batch(train, comm
     assert [description_of("logs_a")["settings"][f"decay_step{n}"] for n in (0, 1)] == [4, 6]
 
 
-def test_eval_recognises_moved_photos_and_matches_other_classes_by_name(
-    train, command, make_photos
-):
+def test_eval_recognises_moved_photos_and_matches_other_classes_by_name(toy, command, make_photos):
     make_photos("photos")
-    train(**FOLDER)
+    toy(**FOLDER)
     os.rename("photos", "moved")
     assert "Give --data_dir" in command("eval", version="a", status=1).err
     scores = command("eval", "--json", version="a", data_dir="moved").json
@@ -73,10 +71,10 @@ def test_eval_recognises_moved_photos_and_matches_other_classes_by_name(
     assert one["per_class_error"] == {"rows": both["per_class_error"]["rows"]}
 
 
-def test_given_folders_are_used_and_eval_prefers_test(train, command, make_photos):
+def test_given_folders_are_used_and_eval_prefers_test(toy, command, make_photos):
     for seed, (name, count) in enumerate([("Train", 8), ("valid", 2), ("test", 3)]):
         make_photos(f"photos/{name}", count=count, seed=seed)
-    message = train(**FOLDER, train_steps=None, train_batch_size=60).err
+    message = toy(**FOLDER, train_steps=None, train_batch_size=60).err
     assert "16 training and 4 validation" in message and "8 steps of 60" in message
     scores = command("eval", "--json", version="a").json
     assert (scores["split"], scores["images"]) == ("test", 6)
@@ -93,11 +91,11 @@ def test_given_folders_are_used_and_eval_prefers_test(train, command, make_photo
         (lambda: shutil.rmtree("photos"), "not a folder"),
     ],
 )
-def test_a_bad_folder_is_refused_before_training(train, make_photos, spoil, message):
+def test_a_bad_folder_is_refused_before_training(toy, make_photos, spoil, message):
     make_photos("photos/train")
     make_photos("photos/val", seed=1)
     spoil()
-    assert message in train(**FOLDER, status=1).err
+    assert message in toy(**FOLDER, status=1).err
     assert not Path("logs_a").exists()
 
 

@@ -18,6 +18,7 @@ from helpers import (
     contents_of,
     newest_step,
     run_python,
+    write_cifar_pickles,
 )
 from PIL import Image
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
@@ -56,7 +57,9 @@ def kept():
     return sorted(int(path.stem.split("-")[1]) for path in Path("logs_a").glob("*.index"))
 
 
-def test_each_signal_saves_even_if_it_comes_twice_and_those_saves_are_pruned(train, during):
+def test_each_signal_saves_even_if_it_comes_twice_and_those_saves_are_pruned(
+    train, during, real_curves
+):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     for step, number in enumerate(
         [signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], 1
@@ -84,7 +87,8 @@ def disturbed(self, number, batch):
 cifar10_train.Train.step = disturbed
 sys.exit(cifar10_train.main())
 """
-    assert "Final test error" in run_python(code, *arguments(**TINY | TOY)).out
+    write_cifar_pickles("cifar10_data")
+    assert "Final test error" in run_python(code, *arguments(**TINY | TOY | {"dataset": None})).out
 
 
 @pytest.mark.parametrize(
@@ -119,6 +123,7 @@ def test_a_failure_inside_a_step_leaves_the_weights_of_the_step_before(train, mo
 
 
 def test_a_run_of_minutes_saves_before_a_tenth_is_at_stake(train, monkeypatch):
+    monkeypatch.setattr(run, "SECONDS_NOT_WORTH_A_SAVE", 5)
     seconds, saves, save = itertools.count(), [], run.Run.save
     monkeypatch.setattr(run, "time", types.SimpleNamespace(monotonic=lambda: next(seconds)))
     monkeypatch.setattr(

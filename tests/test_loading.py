@@ -59,10 +59,10 @@ def test_a_damaged_file_is_named(trained, command, suffix, damage):
     assert "model.ckpt-89" in command("eval", test_ckpt_path="run/model.ckpt-89", status=1).err
 
 
-def test_a_newer_format_is_refused(train, command, monkeypatch):
+def test_a_newer_format_is_refused(toy, command, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("trainkit.runs.checkpoint.FORMAT_VERSION", 99)
-        train(train_steps=1)
+        toy(train_steps=1)
     assert "newer release" in command("eval", version="a", status=1).err
 
 
@@ -111,12 +111,12 @@ def test_an_unfinished_run_is_called_so_and_an_untrained_one_must_be_named(train
     assert "unfinished" not in command("predict", "a.png", test_ckpt_path=trained).err
 
 
-def test_init_from_keeps_the_image_size(train, command, make_photos):
+def test_init_from_keeps_the_image_size(toy, command, make_photos):
     photos = {"dataset": "folder", "data_dir": make_photos("photos"), "train_steps": 2}
-    train(**photos, image_size=16)
+    toy(**photos, image_size=16)
     assert "image_size=16" in command(**photos, recipe="finetune", init_from="logs_a").err
     assert settings_of("test_110")["image_size"] == 16
-    assert "photos of 16 px" in train(init_from="logs_a", version="small").err
+    assert "photos of 16 px" in toy(init_from="logs_a", version="small").err
     assert "records its size" in command("eval", version="a", image_size=32, status=1).err
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from forking import Process
-from helpers import ROOT, TINY, TOY, arguments, finished
+from helpers import ROOT, TINY, TOY, arguments, finished, write_cifar_pickles
 
 # The first of each kind is the worker's, the second a member's, and the rest are outsiders'.
 ADDRESSES = {
@@ -31,7 +31,8 @@ def inside(namespace, *words):
 def worker(namespace, hosts, index=0, script=ROOT / "cifar10_train.py", env=None, **flags):
     cluster = {"worker": [f"[{host}]:2222" if ":" in host else f"{host}:2222" for host in hosts]}
     config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-    words = arguments(**TINY | TOY | flags)
+    write_cifar_pickles("cifar10_data")
+    words = arguments(**TINY | TOY | {"dataset": None} | flags)
     return Process(script, words, ROOT, ".", {"TF_CONFIG": config, **(env or {})}, namespace)
 
 

@@ -46,10 +46,10 @@ def interrupt_at(monkeypatch):
     return arrange
 
 
-def test_an_extended_run_equals_an_uninterrupted_one(train):
-    train(version="whole", train_steps=12, decay_step0=6)
+def test_an_extended_run_equals_an_uninterrupted_one(toy):
+    toy(version="whole", train_steps=12, decay_step0=6)
     for steps in (5, 8, 12):
-        result = train(version="split", train_steps=steps, decay_step0=6)
+        result = toy(version="split", train_steps=steps, decay_step0=6)
     assert "Continuing from logs_split/model.ckpt-7" in result.err
     assert_same_run("whole", "split")
 
@@ -66,7 +66,8 @@ def test_ctrl_c_saves_and_the_same_command_ends_bit_identical(train, interrupt_a
 
 
 def test_signals_and_kills_lose_nothing_and_a_live_run_is_locked(train):
-    flags = TOY | {"train_steps": 60, "checkpoint_secs": 0, "report_freq": 3}
+    write_cifar_pickles("cifar10_data")
+    flags = TOY | {"dataset": None, "train_steps": 60, "checkpoint_secs": 0, "report_freq": 3}
     train(version="whole", **flags | {"checkpoint_secs": 600})
     moments = random.Random(0)
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
@@ -82,32 +83,32 @@ def test_signals_and_kills_lose_nothing_and_a_live_run_is_locked(train):
     assert_same_run("whole", "a")
 
 
-def test_steps_after_the_last_checkpoint_are_not_shown_twice(train):
-    train(version="whole", train_steps=10)
-    train(train_steps=10)
+def test_steps_after_the_last_checkpoint_are_not_shown_twice(toy):
+    toy(version="whole", train_steps=10)
+    toy(train_steps=10)
     os.remove("logs_a/model.ckpt-9.index")  # As after a kill between the two files of a save.
     events = next(Path("logs_a").glob("events.*"))
     os.truncate(events, events.stat().st_size - 7)
-    assert "model.ckpt-0" in train(train_steps=10).err
+    assert "model.ckpt-0" in toy(train_steps=10).err
     assert_same_run("whole", "a")
 
 
-def test_a_failed_write_keeps_the_last_checkpoint(train):
-    train(version="whole", width=16, train_steps=8)
-    train(width=16, train_steps=6)
-    process = start(how={"file_limit": 512_000}, **TINY | {"width": 16, "train_steps": 8})
-    assert "Could not write" in finished(process, 1).err
+def test_a_failed_write_keeps_the_last_checkpoint(toy):
+    toy(version="whole", train_steps=8)
+    toy(train_steps=6)
+    process = start(how={"file_limit": 3000}, **TINY | TOY | {"train_steps": 8})
+    assert "Could not write logs_a/model.ckpt-7" in finished(process, 1).err
     assert newest_step("logs_a") == 5
-    train(width=16, train_steps=8)
+    toy(train_steps=8)
     assert_same_run("whole", "a")
 
 
-def test_only_timed_checkpoints_are_pruned(train, monkeypatch):
+def test_only_timed_checkpoints_are_pruned(toy, monkeypatch):
     monkeypatch.setattr("trainkit.runs.run.MILESTONE_STEPS", 4)
-    train(train_steps=3, checkpoint_secs=0)
+    toy(train_steps=3, checkpoint_secs=0)
     for file in Path("logs_a").glob("model.ckpt-1.*"):
         shutil.copy(file, file.with_name(file.name.replace("model", "mine")))
-    train(train_steps=11, checkpoint_secs=0)
+    toy(train_steps=11, checkpoint_secs=0)
     kept = {path.stem for path in Path("logs_a").glob("*.index")}
     assert kept == {"mine.ckpt-1", *(f"model.ckpt-{step}" for step in (0, 2, 4, 7, 8, 9, 10))}
 
@@ -125,9 +126,9 @@ def test_a_finished_or_differing_run_is_left_alone(train, edit_default):
     assert contents_of("logs_a") == before
 
 
-def test_is_use_ckpt_repeats_the_first_flags_and_applies_changes(train, command, edit_default):
-    train(version="whole", seed=7, train_steps=9)
-    train(seed=7)
+def test_is_use_ckpt_repeats_the_first_flags_and_applies_changes(toy, command, edit_default):
+    toy(version="whole", seed=7, train_steps=9)
+    toy(seed=7)
     command("--is_use_ckpt", version="a", train_steps=9)
     assert_same_run("whole", "a")
     edit_default("weight_decay", 0.1)
@@ -136,8 +137,8 @@ def test_is_use_ckpt_repeats_the_first_flags_and_applies_changes(train, command,
     assert events_of("logs_a")["learning_rate"][-1] == (13, 0.5)
 
 
-def test_an_older_checkpoint_continues_only_under_a_new_version(train, command):
-    train()
+def test_an_older_checkpoint_continues_only_under_a_new_version(toy, command):
+    toy()
     before, older = contents_of("logs_a"), "logs_a/model.ckpt-0.index"
     assert "--version=a_2" in command("--is_use_ckpt", version="a", ckpt_path=older, status=1).err
     command("--is_use_ckpt", version="b", ckpt_path=older)
@@ -147,21 +148,24 @@ def test_an_older_checkpoint_continues_only_under_a_new_version(train, command):
     assert contents_of("logs_a") == before
 
 
-@pytest.mark.parametrize("flags", [FAST, {"train_steps": None, "epochs": 0.005}])
-def test_a_schedule_that_depends_on_the_length_cannot_be_extended(train, flags):
-    train(**flags)
-    assert "--init_from" in train(**flags).out
+@pytest.mark.parametrize(
+    "flags",
+    [{"schedule": "linear"}, {"small_images": ".5:.5"}, {"train_steps": None, "epochs": 0.005}],
+)
+def test_a_schedule_that_depends_on_the_length_cannot_be_extended(toy, flags):
+    toy(**flags)
+    assert "--init_from" in toy(**flags).out
     for longer in ({"train_steps": 9, "epochs": None}, {"train_steps": None, "epochs": 1}):
         for words in ([], ["--is_use_ckpt"]):
-            assert "--init_from" in train(*words, **flags | longer, status=1).err
+            assert "--init_from" in toy(*words, **flags | longer, status=1).err
 
 
 @pytest.mark.parametrize("name", ["mon été 猫", "run[1]*"])
-def test_a_moved_run_continues(train, command, name):
-    train(version="whole", train_steps=9)
-    train()
+def test_a_moved_run_continues(toy, command, name):
+    toy(version="whole", train_steps=9)
+    toy()
     os.rename("logs_a", f"logs_{name}")
-    train(version=name, train_steps=9)
+    toy(version=name, train_steps=9)
     scores = [command("eval", "--json", version=version).json for version in (name, "whole")]
     assert scores[0]["loss"] == scores[1]["loss"] and scores[0]["step"] == 8
     assert Path(f"logs_{name}/{name}_error.csv").read_text().count("\n") == 5

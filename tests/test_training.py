@@ -64,25 +64,25 @@ def test_tensorboard_finds_every_tag(trained):
 
 
 def test_it_says_what_it_trains_and_how_it_ended(train):
-    result = train(num_residual_blocks=5, width=16, train_steps=1)
+    result = train(num_residual_blocks=5, width=16, train_steps=1, validation_size=10)
     assert "ResNet-32, 464,154 parameters" in result.err and "synthetic" in result.err
     assert "\r" not in result.err
-    assert "test error" in result.out and "logs_a/model.ckpt-0" in result.out
+    assert "validation error" in result.out and "logs_a/model.ckpt-0" in result.out
     assert "tensorboard --logdir logs_a" in result.out
 
 
-def test_the_seed_alone_decides_a_run(train):
-    train(version="a")
-    train(version="b")
+def test_the_seed_alone_decides_a_run(toy):
+    toy(version="a")
+    toy(version="b")
     assert_same_run("a", "b")
-    train(version="reports", report_freq=1, is_full_validation=True)
-    train(version="other", seed=1)
-    weights = {name: arrays_of(f"logs_{name}")["conv0/conv"] for name in ("a", "reports", "other")}
+    toy(version="reports", report_freq=1, is_full_validation=True)
+    toy(version="other", seed=1)
+    weights = {name: arrays_of(f"logs_{name}")["only/conv"] for name in ("a", "reports", "other")}
     assert (weights["a"] == weights["reports"]).all() and (weights["a"] != weights["other"]).all()
 
 
-def test_averages_decay_by_train_ema_decay(train):
-    train(report_freq=1, train_ema_decay=0.1, train_steps=3)
+def test_averages_decay_by_train_ema_decay(toy):
+    toy(report_freq=1, train_ema_decay=0.1, train_steps=3)
     events = events_of("logs_a")
     a, b, c = (value for _, value in events["train_loss"][:3])
     assert events["train_loss_avg"][2][1] == pytest.approx(0.01 * a + 0.09 * b + 0.9 * c)
@@ -93,8 +93,8 @@ def test_extreme_sizes_are_legal(train):
     assert [row[1] for row in curve("logs_a")[1:]] == ["0", "4", "6"]
 
 
-def test_full_validation_scores_each_image_once(train, command):
-    train(is_full_validation=True, validation_batch_size=333)
+def test_full_validation_scores_each_image_once(toy, command):
+    toy(is_full_validation=True, validation_batch_size=333)
     events, scores = events_of("logs_a"), command("eval", "--json", version="a").json
     assert [step for step, _ in events["full_validation_error"]] == [0, 4, 6]
     assert events["val_loss"][-1][1] == pytest.approx(scores["loss"], rel=1e-5)
@@ -120,8 +120,8 @@ def test_a_short_run_at_a_high_rate_scores_as_with_batch_statistics(train, comma
     assert events_of("logs_a")["val_top1_error"][-1][1] == pytest.approx(by_batch, abs=0.025)
 
 
-def test_held_out_images_are_called_validation_and_eval_keeps_the_test_set(train, command):
-    result = train(validation_size=500)
+def test_held_out_images_are_called_validation_and_eval_keeps_the_test_set(toy, command):
+    result = toy(validation_size=500)
     assert "5,500 training and 500 validation" in result.err and "validation error" in result.out
     scores = command("eval", "--json", version="a").json
     assert (scores["split"], scores["images"]) == ("test", 1000)
@@ -220,7 +220,7 @@ def test_muon_follows_the_gradients_singular_vectors():
 @pytest.mark.parametrize("precision", ["float32", "auto"])
 def test_the_fast_recipe_learns(train, command, precision):
     flags = FAST | {"precision": precision, "width": 16, "train_batch_size": 32, "report_freq": 500}
-    assert "optimizer=muon" in train(**flags, train_steps=None, epochs=1).err
+    assert "optimizer=muon" in train(**flags, train_steps=None, epochs=0.6).err
     assert {array.dtype.name for array in arrays_of("logs_a").values() if array.ndim > 2} == {
         "float32"
     }
@@ -267,9 +267,9 @@ def test_train_returns_its_result_and_leaves_flags_alone(capsys, command):
         cifar10_train.train(initlr=1)
 
 
-def test_bfloat16_stays_close_to_float32(train):
-    train(version="full", train_steps=1)
-    train(version="half", train_steps=1, precision="bfloat16")
+def test_bfloat16_stays_close_to_float32(toy):
+    toy(version="full", train_steps=1)
+    toy(version="half", train_steps=1, precision="bfloat16")
     full, half = (events_of(f"logs_{name}")["train_loss"][0][1] for name in ("full", "half"))
     assert full != half and half == pytest.approx(full, rel=0.02)
 

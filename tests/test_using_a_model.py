@@ -170,10 +170,10 @@ def test_names_stay_text_in_a_spreadsheet_of_any_country_and_in_cp1252(
     assert b"\n\\u732b.jpg," in output.buffer.getvalue()
 
 
-def test_users_names_stay_text(train, command, make_photos):
+def test_users_names_stay_text(toy, command, make_photos):
     names = ("=SUM(1)", '$\\frac{,"猫$')
     make_photos("photos", names)
-    train(dataset="folder", data_dir="photos")
+    toy(dataset="folder", data_dir="photos")
     files = ["=1+1.png", "@a,b.png", "line\nbreak.png", os.fsdecode(b"caf\xe9.png")]
     for file in files:
         Image.new("RGB", (9, 9)).save(file)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from trainkit.data import cifar, folder, shapes
@@ -38,8 +38,13 @@ def _cifar(which: cifar.Cifar, settings: Settings, split: Split, scoring: bool) 
     return _in_memory(which.title, which.class_names, train, test, settings.validation_size)
 
 
+@cache  # Drawing them takes a second, which a sweep would pay for each run.
+def _drawn_shapes() -> tuple[LabelledImages, LabelledImages]:
+    return shapes.generate(6000, seed=0), shapes.generate(1000, seed=1)
+
+
 def _shapes(settings: Settings, split: Split, scoring: bool) -> Dataset:
-    train, test = shapes.generate(6000, seed=0), shapes.generate(1000, seed=1)
+    train, test = _drawn_shapes()
     return _in_memory("synthetic shapes", shapes.CLASS_NAMES, train, test, settings.validation_size)
 
 
