@@ -1,7 +1,6 @@
 """From flags to all that is settled before the first step: settings, data and first weights."""
 
 import contextlib
-import dataclasses
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -16,13 +15,13 @@ from trainkit.errors import UserError
 from trainkit.model import classifier, loading
 from trainkit.nn import weights
 from trainkit.nn.network import Network, look_up
-from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays, Weight
+from trainkit.nn.weights import Weight
 from trainkit.runs.checkpoint import Checkpoint, Description, Private, as_stored
 from trainkit.runs.history import lacks_closing_row
 from trainkit.runs.run import Run
 from trainkit.runtime import arithmetic
 from trainkit.settings import in_steps, is_path, resolve, used, why_unused
-from trainkit.training import memory, resume
+from trainkit.training import first_weights, memory, resume
 from trainkit.training.cluster import Cluster
 
 # Besides those that affect the result, these must match for workers to keep in step.
@@ -88,13 +87,12 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         if earlier:
             resume.check_data(earlier, dataset, settings, run)
             resume.note_other_hardware(earlier, settings, replicas)
-            arrays = _continued(earlier, declared, dataset)
+            arrays = first_weights.continued(earlier, declared, dataset)
         elif source:
-            arrays = _taken_from(source, network, declared, dataset, settings.seed)
+            arrays = first_weights.taken_from(source, network, declared, dataset, settings.seed)
         else:
-            arrays = weights.fresh(declared, settings.seed) | network.weights_from_data(
-                dataset.train
-            )
+            arrays = weights.fresh(declared, settings.seed)
+            arrays |= network.weights_from_data(dataset.train)
 
     epoch = _epoch(earlier, dataset, settings)
     settings = in_steps(settings, *epoch)
@@ -123,9 +121,8 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
     data_dir = str(Path(paths["data_dir"]).expanduser().absolute()) if "data_dir" in paths else ""
     continues, state = (earlier.source, earlier.state) if earlier else ("", {})
     private = Private(paths, data_dir, dataset.photos)
-    return Start(
-        settings, dataset, declared, Checkpoint(continues, description, arrays, state, private)
-    )
+    first = Checkpoint(continues, description, arrays, state, private)
+    return Start(settings, dataset, declared, first)
 
 
 def _epoch(earlier: Checkpoint | None, dataset: Dataset, settings: Settings) -> list[int]:
@@ -222,55 +219,3 @@ def _recorded(settings: Settings, declared: Mapping[str, Weight]) -> dict[str, A
         note(f"There is no weight decay, as {cause} to get it.")
         del recorded["weight_decay"]
     return recorded
-
-
-def _continued(earlier: Checkpoint, declared: Mapping[str, Weight], dataset: Dataset) -> Arrays:
-    classifier.require_weights(earlier, declared, BODY, AUXILIARY, HEAD)
-    classifier.require_same_behaviour(earlier)
-    if earlier.description.lacks_statistics:
-        earlier = classifier.with_statistics(earlier, dataset)
-    return earlier.weights
-
-
-def _taken_from(
-    source: Checkpoint,
-    network: Network,
-    declared: Mapping[str, Weight],
-    dataset: Dataset,
-    seed: int,
-) -> Arrays:
-    """The weights of --init_from, with fresh heads where its own do not suit."""
-    classifier.require_weights(source, declared, BODY)
-    if source.description.behaviour:
-        classifier.require_weights(source, weights.declare(source.description.network()), HEAD)
-        classifier.require_same_behaviour(source)
-    note(f"Starting from the weights of {source.source}.")
-    arrays = source.part(BODY)
-    for part, title in ((HEAD, "The head"), (AUXILIARY, "The auxiliary head")):
-        wanted = {name: weight for name, weight in declared.items() if weight.part == part}
-        offered, is_resized = (
-            source.part(part),
-            source.description.fields["image_size"] != network.image_size,
-        )
-        if not offered:
-            cause = "those weights have none"
-        elif source.description.class_names != dataset.class_names:
-            cause = "the classes differ"
-        elif is_resized and any(weights.mismatches(offered, wanted)):
-            cause = "the image size differs"
-        else:
-            classifier.require_weights(source, declared, part)
-            arrays |= offered
-            continue
-        if wanted:
-            note(f"{title} starts afresh: {cause}.")
-            arrays |= weights.fresh(wanted, seed)
-    if source.description.lacks_statistics:
-        sizes = {
-            "class_names": dataset.class_names,
-            "fields": vars(network),
-            "input_size": dataset.input_size,
-        }
-        description = dataclasses.replace(source.description, **sizes)  # type: ignore[arg-type]
-        arrays = classifier.with_statistics(Checkpoint("", description, arrays), dataset).weights
-    return arrays

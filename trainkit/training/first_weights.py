@@ -1,0 +1,59 @@
+"""The weights that training starts from, if a checkpoint gives them."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from trainkit.console import note
+from trainkit.data.dataset import Dataset
+from trainkit.model import classifier
+from trainkit.nn import weights
+from trainkit.nn.network import Network
+from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays, Weight
+from trainkit.runs.checkpoint import Checkpoint
+
+
+def continued(earlier: Checkpoint, declared: Mapping[str, Weight], dataset: Dataset) -> Arrays:
+    classifier.require_weights(earlier, declared, BODY, AUXILIARY, HEAD)
+    classifier.require_same_behaviour(earlier)
+    if earlier.description.lacks_statistics:
+        earlier = classifier.with_statistics(earlier, dataset)
+    return earlier.weights
+
+
+def taken_from(
+    source: Checkpoint,
+    network: Network,
+    declared: Mapping[str, Weight],
+    dataset: Dataset,
+    seed: int,
+) -> Arrays:
+    """The weights of --init_from, with fresh heads where its own do not suit."""
+    classifier.require_weights(source, declared, BODY)
+    if source.description.behaviour:
+        classifier.require_weights(source, weights.declare(source.description.network()), HEAD)
+        classifier.require_same_behaviour(source)
+    note(f"Starting from the weights of {source.source}.")
+    arrays = source.part(BODY)
+    is_resized = source.description.fields["image_size"] != network.image_size
+    for part, title in ((HEAD, "The head"), (AUXILIARY, "The auxiliary head")):
+        wanted = {name: weight for name, weight in declared.items() if weight.part == part}
+        offered = source.part(part)
+        if not offered:
+            cause = "those weights have none"
+        elif source.description.class_names != dataset.class_names:
+            cause = "the classes differ"
+        elif is_resized and any(weights.mismatches(offered, wanted)):
+            cause = "the image size differs"
+        else:
+            classifier.require_weights(source, declared, part)
+            arrays |= offered
+            continue
+        if wanted:
+            note(f"{title} starts afresh: {cause}.")
+            arrays |= weights.fresh(wanted, seed)
+    if source.description.lacks_statistics:
+        description = dataclasses.replace(
+            source.description, fields=vars(network), input_size=dataset.input_size
+        )
+        arrays = classifier.with_statistics(Checkpoint("", description, arrays), dataset).weights
+    return arrays
