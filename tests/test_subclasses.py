@@ -279,7 +279,9 @@ class Flat(Toy):
         return {"flat": tf.reshape(images, [-1, images.shape[1:].num_elements()])}
 
     def head(self, features, mode):
-        return features @ tf.get_variable("w", [features.shape[1], self.num_classes])
+        tf.get_variable("w", [features.shape[1], self.num_classes])
+        with tf.variable_scope(tf.get_variable_scope(), reuse=True):
+            return features @ tf.get_variable("w")
 
 
 @pytest.mark.parametrize(

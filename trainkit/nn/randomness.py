@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ _TWINS = {
     "TruncatedNormal": "stateless_truncated_normal",
 }
 _DEFAULT_RNG = np.random.default_rng
+_SEEDING = threading.RLock()  # The streams are global, and batches are made in another thread.
 
 
 def _seeded_rng(seed: Any = None) -> np.random.Generator:
@@ -30,16 +32,17 @@ def _seeded_rng(seed: Any = None) -> np.random.Generator:
 @contextlib.contextmanager
 def numpy_seeded(*seed: int) -> Iterator[None]:
     """Seeds np.random and Python's random, and afterwards gives the caller's streams back."""
-    numpy_stream, python_stream = mtrand.get_bit_generator(), random.getstate()
-    mtrand.set_bit_generator(np.random.PCG64(seed))
-    random.seed(str(seed))
-    vars(np.random)["default_rng"] = _seeded_rng
-    try:
-        yield
-    finally:
-        mtrand.set_bit_generator(numpy_stream)
-        random.setstate(python_stream)
-        vars(np.random)["default_rng"] = _DEFAULT_RNG
+    with _SEEDING:
+        numpy_stream, python_stream = mtrand.get_bit_generator(), random.getstate()
+        usual_rng, vars(np.random)["default_rng"] = np.random.default_rng, _seeded_rng
+        mtrand.set_bit_generator(np.random.PCG64(seed))
+        random.seed(str(seed))
+        try:
+            yield
+        finally:
+            mtrand.set_bit_generator(numpy_stream)
+            random.setstate(python_stream)
+            vars(np.random)["default_rng"] = usual_rng
 
 
 def dropout_off() -> Any:

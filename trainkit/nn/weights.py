@@ -35,6 +35,22 @@ class Weight:
     layer: str = ""  # The first end point that comes after it.
 
 
+def _weight(shape: Any = None, dtype: Any = None, initializer: Any = None, **asked: Any) -> Weight:
+    """Reads the arguments of tf.get_variable as TensorFlow does."""
+    dtype, trainable = tf.as_dtype(dtype or tf.float32), asked.get("trainable") is not False
+    if initializer is None:
+        initializer = tf.glorot_uniform_initializer if dtype.is_floating else tf.zeros_initializer
+    if isinstance(initializer, type):
+        initializer = initializer()
+    if shape is None or not callable(initializer):
+        value = initializer() if callable(initializer) else initializer
+        initializer = tf.convert_to_tensor(value, dtype_hint=dtype)
+        dtype, shape = initializer.dtype, initializer.shape
+    is_own_state = not trainable and asked.get("collections") != layers.STATISTICS
+    decays = bool(asked.get("regularizer"))
+    return Weight(tuple(tf.TensorShape(shape)), dtype, initializer, trainable, decays, is_own_state)
+
+
 def build(
     network: Network, prepared: tf.Tensor, mode: Mode, supply: Callable[[str, Weight], Any]
 ) -> Outputs:
@@ -42,35 +58,21 @@ def build(
     supplied: dict[str, Any] = {}
     is_supplying = False
 
-    def get(getter: Any, name: str, initializer: Any = None, **asked: Any) -> Any:
+    def get(getter: Any, name: str, **asked: Any) -> Any:
         nonlocal is_supplying
-        dtype, shape = tf.as_dtype(asked.get("dtype") or tf.float32), asked.get("shape")
         if name in _RESERVED or (name in supplied and not asked.get("reuse")):
             raise UserError(
                 f"In {network.title}, the name {name} is taken. Give each layer a "
                 "tf.variable_scope of its own."
             )
-        if initializer is None:  # As in TensorFlow.
-            initializer = (
-                tf.glorot_uniform_initializer if dtype.is_floating else tf.zeros_initializer
-            )
-        if isinstance(initializer, type):
-            initializer = initializer()
-        if shape is None or not callable(initializer):
-            initializer = initializer() if callable(initializer) else initializer
-            initializer = tf.convert_to_tensor(initializer, dtype_hint=dtype)
-            dtype, shape = initializer.dtype, initializer.shape
         if name not in supplied:
-            regularizer, is_supplying = asked.get("regularizer"), True
-            shape, trainable = tuple(tf.TensorShape(shape)), asked.get("trainable") is not False
-            is_own_state = not trainable and asked.get("collections") != layers.STATISTICS
-            weight = Weight(shape, dtype, initializer, trainable, bool(regularizer), is_own_state)
-            supplied[name], is_supplying = supply(name, weight), False
-            if regularizer and mode.training and getattr(supplied[name], "trainable", False):
-                tf.add_to_collection(
-                    tf.GraphKeys.REGULARIZATION_LOSSES, regularizer(supplied[name])
-                )
-        return supplied[name] if supplied[name].dtype == dtype else tf.cast(supplied[name], dtype)
+            weight, is_supplying = _weight(**asked), True
+            value, is_supplying = supply(name, weight), False
+            if weight.decays and mode.training and getattr(value, "trainable", False):
+                penalty = asked["regularizer"](value)
+                tf.add_to_collection(tf.GraphKeys.REGULARIZATION_LOSSES, penalty)
+            supplied[name] = value if value.dtype == weight.dtype else tf.cast(value, weight.dtype)
+        return supplied[name]
 
     def create(creator: Any, **asked: Any) -> Any:
         if is_supplying:
@@ -86,7 +88,7 @@ def build(
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
         name = next(name for name in names if name not in supplied and name not in _RESERVED)
         options = {key: asked.get(key) for key in ("dtype", "trainable")}
-        return get(None, name, asked["initial_value"], **options)
+        return get(None, name, initializer=asked["initial_value"], **options)
 
     with (
         tf.variable_scope(tf.get_variable_scope(), custom_getter=get, auxiliary_name_scope=False),
