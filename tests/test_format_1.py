@@ -19,14 +19,27 @@ def stored(tmp_path, isolated):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
 
 
+def sample(location):
+    arrays = arrays_of(location)
+    names = [name for name in sorted(arrays) if f"{name}/Momentum" in arrays or "whitening" in name]
+    return np.concatenate([arrays[name].ravel()[:8] for name in names])
+
+
+def error_of(name):
+    """How far the run ends from the stored end, as a part of the way that was left to go."""
+    end, stopped = np.load("ends.npz")[name], sample(STORED / f"logs_{name}/model.ckpt-2")
+    return np.linalg.norm(sample(f"logs_{name}") - end) / np.linalg.norm(stopped - end)
+
+
 def assert_ends_as_it_would_have(name):
-    arrays = arrays_of(f"logs_{name}")
-    weights = [
-        key for key in sorted(description_of(f"logs_{name}")["weights"]) if "moving_" not in key
-    ]
-    ends = np.concatenate([arrays[key].ravel()[:8] for key in weights])
-    # Equal to the last bit on the CPU that stored them. Other CPUs round differently.
-    np.testing.assert_allclose(ends, np.load("ends.npz")[name], atol=3e-4)
+    # It is 0 on the CPU that stored the runs. Others round differently, and a ReLU then flips.
+    assert error_of(name) < 0.08
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"padding_size": 1}, {"decay_step0": 5}])
+def test_a_slight_change_would_be_noticed_here(command, change):
+    command("--is_use_ckpt", version="classic", **change)
+    assert error_of("classic") > 0.08
 
 
 @pytest.mark.parametrize("name", COMMANDS)
