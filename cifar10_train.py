@@ -51,7 +51,7 @@ class Train:
         with self.prepared(flags) as run:
             last = self.start.first
             if not self.start.is_finished:
-                with StopRequest() as stop, run.saved_if_cut_short(self.variables.checkpoint):
+                with StopRequest() as stop, run.saved_if_cut_short(self.variables.last_resort):
                     last = self._loop(run, stop)
             return outcome.result(self.start, last, self.cluster)
 
@@ -83,7 +83,7 @@ class Train:
         Takes any number of NHWC images, from 0 to 255. The classic ResNet also takes them whitened.
         """
         FLAGS.read_arguments()
-        return arrays.classify(test_image_array, for_use(FLAGS.assigned("eval"), "eval"))
+        return arrays.classify(test_image_array, for_use("eval", {}, FLAGS.assigned("eval")))
 
     # The original's three helpers, which the loop calls. ------------------------------------------
 
@@ -149,12 +149,8 @@ class Train:
         settings, graph = self.settings, self.cluster.graph
         replica, replicas = cluster.replica_index(), self.cluster.num_replicas
         labels, first_op = self.labels[replica], len(graph.get_operations())
-        for name in (
-            tf.GraphKeys.LOSSES,
-            tf.GraphKeys.REGULARIZATION_LOSSES,
-            tf.GraphKeys.UPDATE_OPS,
-        ):
-            graph.clear_collection(name)  # Each copy of the network fills them anew.
+        for collection in ("losses", "regularization_losses", "update_ops"):
+            graph.clear_collection(collection)  # Each copy of the network fills them anew.
         seed = tf.stack([settings.seed * replicas + replica, self.step_placeholder])
         statistics = layers.Statistics("update", measured=[])  # Nothing is averaged as it trains.
         mode = Mode(True, statistics, settings.weight_decay, arithmetic(settings.precision), seed)

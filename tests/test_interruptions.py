@@ -122,6 +122,14 @@ def test_a_failure_inside_a_step_leaves_the_weights_of_the_step_before(train, mo
     assert_same_run("a", "whole")
 
 
+def test_it_saves_even_if_the_statistics_can_no_longer_be_measured(train, during, monkeypatch):
+    def out_of_memory(*arguments):
+        raise MemoryError
+
+    during(2, lambda: monkeypatch.setattr("trainkit.training.statistics.measure", out_of_memory))
+    assert "Out of memory" in train(status=1).err and kept() == [0, 3]
+
+
 def test_a_run_of_minutes_saves_before_a_tenth_is_at_stake(train, monkeypatch):
     monkeypatch.setattr(run, "SECONDS_NOT_WORTH_A_SAVE", 5)
     seconds, saves, save = itertools.count(), [], run.Run.save

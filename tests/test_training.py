@@ -162,7 +162,7 @@ def test_train_test_takes_any_number_of_whitened_images(trained):
 
 
 def test_train_test_takes_pixels_in_any_form_and_refuses_other_scales(trained):
-    FLAGS.test_ckpt_path = str(trained)
+    FLAGS.test_ckpt_path, FLAGS.model, FLAGS.image_size = str(trained), "inception_v3", 139
     images = shapes.generate(20, seed=5)[0]
     expected = Train().test(images)
     for same in (

@@ -36,10 +36,12 @@ _COUNTERPARTS = {
 }
 
 
-def for_use(flags: Values, command: str) -> Settings:
+def for_use(command: str, typed: Values, assigned: Values) -> Settings:
     """The settings of eval, predict or export. What is left, the checkpoint decides."""
-    given = _checked(flags, command)
-    return Settings(**_defaults(command) | given, given=given.keys())
+    values = _checked({**assigned, **typed}, command)
+    # A script assigns these two for its training, and may then open another checkpoint.
+    given = assigned.keys() - {"model", "image_size"} | typed.keys()
+    return Settings(**_defaults(command) | values, given=given)
 
 
 def resolve(flags: Values, kept: Sequence[Values] = (), repeated: Values | None = None) -> Settings:

@@ -70,10 +70,9 @@ def _output(arguments: Sequence[str], train: Callable[..., Any]) -> Iterable[str
     ]:
         return _help([word for word in options if word in COMMANDS][:1] or list(COMMANDS))
     command, paths, typed = _parse(arguments, options)
-    flags = FLAGS.assigned(command) | typed
     if command == "train":
-        return list(train(**flags).lines)
-    settings = for_use(flags, command)
+        return list(train(**FLAGS.assigned(command) | typed).lines)
+    settings = for_use(command, typed, FLAGS.assigned(command))
     if command == "eval":
         return evaluate.evaluate(settings).lines(as_json=settings.json)
     if command == "predict":

@@ -76,10 +76,8 @@ def load_for_use(settings: Settings) -> Checkpoint:
     checkpoint = loading.load_trained(settings.test_ckpt_path or folder, settings)
     if "model" in settings.given and (held := checkpoint.description.model) != settings.model:
         raise UserError(f"{checkpoint.source} holds a {held}. Leave --model={settings.model} out.")
-    if loading.given_size(settings) not in (
-        None,
-        size := checkpoint.description.fields["image_size"],
-    ):
+    size = checkpoint.description.fields["image_size"]
+    if loading.given_size(settings) not in (None, size):
         raise UserError(f"{checkpoint.source} records its size, {size} px. Leave --image_size out.")
     return checkpoint
 

@@ -86,7 +86,10 @@ def require_room(settings: Settings, network: Network, workers: int) -> None:
     if need > have:
         sizes = {name: value for name, value in used(settings).items() if name in _SIZES}
         name = max(sizes, key=lambda name: sizes[name] / FLAGS.declared[name].default)
+        smaller = dataclasses.replace(settings, train_batch_size=8)
+        also = name != "train_batch_size" and needed(smaller, network, workers) < have
         raise UserError(
             f"This run would need at least {need / 1e9:,.1f} GB of memory, and there are "
-            f"{have / 1e9:,.1f} GB. Lower --{name}, which is {sizes[name]}."
+            f"{have / 1e9:,.1f} GB. Lower --{name}, which is {sizes[name]}"
+            f"{', or --train_batch_size' * also}."
         )

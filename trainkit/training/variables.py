@@ -111,16 +111,24 @@ class Variables:
 
         return behaviour.observe(answer, self._start.dataset.input_size, count)
 
-    def steps_done(self) -> int:
-        return int(self._cluster.session.run(self.global_step))
-
     def checkpoint(self) -> Checkpoint:
-        """The variables as they are now."""
-        self._statistics.refresh(self._cluster.session, self.steps_done(), careful=True)
+        """The variables as they are now, with fresh statistics."""
+        session = self._cluster.session
+        self._statistics.refresh(session, int(session.run(self.global_step)), careful=True)
+        return self._as_they_are(self._observe())
+
+    def last_resort(self) -> Checkpoint:
+        """Like checkpoint. If the network no longer runs, the latest statistics must do."""
+        try:
+            return self.checkpoint()
+        except (tf.errors.OpError, MemoryError):
+            return self._as_they_are([])
+
+    def _as_they_are(self, answers: list[list[float]]) -> Checkpoint:
         arrays, state = self._cluster.session.run([self._weights, self._others()])
         arrays, state = tf.nest.map_structure(np.asarray, (arrays, state))
         first = self._start.first
-        description = dataclasses.replace(first.description, behaviour=self._observe())
+        description = dataclasses.replace(first.description, behaviour=answers)
         return dataclasses.replace(first, description=description, weights=arrays, state=state)
 
     def as_features(self, dataset: Dataset) -> Dataset:
