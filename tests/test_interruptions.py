@@ -8,12 +8,14 @@ import types
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import (
     ROOT,
     TINY,
     TOY,
     arguments,
+    arrays_of,
     assert_same_run,
     contents_of,
     newest_step,
@@ -165,6 +167,29 @@ sys.exit(cifar10_train.main())
     assert Image.open("logs_a/curves.png").width > 500
 
 
+@pytest.mark.parametrize(
+    ("moved_to", "name_is_taken", "goes_on_in"),
+    [("logs_b", False, "b"), ("logs_b", True, "b"), ("x/y", False, "a"), ("x/y", True, "a_2")],
+)
+def test_a_run_whose_folder_moves_loses_nothing_and_overwrites_nothing(
+    train, during, moved_to, name_is_taken, goes_on_in
+):
+    def move():
+        os.renames("logs_a", moved_to)
+        if name_is_taken:
+            shutil.copytree("logs_other", "logs_a")
+
+    train(version="whole")
+    train(version="other", seed=1)
+    during(2, move)
+    assert f"goes on in logs_{goes_on_in}." in train().err
+    np.testing.assert_equal(arrays_of(f"logs_{goes_on_in}"), arrays_of("logs_whole"))
+    csv = Path(f"logs_{goes_on_in}/a_error.csv")
+    assert csv.read_text() == Path("logs_whole/whole_error.csv").read_text()
+    if name_is_taken:
+        assert sorted(contents_of("logs_a").values()) == sorted(contents_of("logs_other").values())
+
+
 def test_history_is_kept_when_checkpoints_are_moved_away(train):
     train()
     before, csv = contents_of("logs_a"), Path("logs_a/a_error.csv").read_bytes()
@@ -187,6 +212,10 @@ def test_a_damaged_newest_checkpoint_is_kept_and_passed_over(train, suffix, word
     shutil.copytree("logs_a", "logs_whole")
     os.rename("logs_whole/a_error.csv", "logs_whole/whole_error.csv")
     Path(f"logs_a/model.ckpt-5.{suffix}").write_text("damaged")
+    assert (
+        "before it: logs_a/model.ckpt-4"
+        in train("eval", **dict.fromkeys(TINY), test_ckpt_path="logs_a", status=1).err
+    )
     message = train(*words).err
     assert "model.ckpt-5 is damaged" in message and "from logs_a/model.ckpt-4" in message
     assert Path(f"logs_a/model.ckpt-5.{suffix}.damaged").read_text() == "damaged"

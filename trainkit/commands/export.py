@@ -52,7 +52,7 @@ def export(settings: Settings) -> Exported:
         output.parent.mkdir(parents=True, exist_ok=True)
         with native_logs_hidden(), contextlib.redirect_stdout(sys.stderr):
             _WRITERS[settings.format](classifier, Path(scratch) / "model")
-        _copy_to_new_path(Path(scratch) / "model", output)
+        _move_to_new_path(Path(scratch) / "model", output)
     return Exported(output, classifier.description)
 
 
@@ -60,20 +60,16 @@ def _exists(output: Path) -> UserError:
     return UserError(f"{output} exists, and export never overwrites. Give another --output.")
 
 
-def _copy_to_new_path(model: Path, output: Path) -> None:
-    """Claims the name first: another writer may have taken it while the model was converted."""
-    try:
-        output.mkdir() if model.is_dir() else output.touch(exist_ok=False)
-    except FileExistsError as error:
-        raise _exists(output) from error
-    try:
-        if model.is_dir():
-            shutil.copytree(model, output, dirs_exist_ok=True)
-        else:
-            shutil.copyfile(model, output)
-    except BaseException:
-        shutil.rmtree(output) if model.is_dir() else output.unlink()
-        raise
+def _move_to_new_path(model: Path, output: Path) -> None:
+    """It appears whole or not at all, and never in place of what another writer has put there."""
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".exporting-") as staging:
+        beside = Path(shutil.move(model, staging))
+        try:
+            if beside.is_file():  # Renaming would replace a file, so claim the name first.
+                output.touch(exist_ok=False)
+            beside.replace(output)
+        except OSError as error:
+            raise _exists(output) if os.path.lexists(output) else error from None
 
 
 def _class_names(classifier: Classifier) -> str:

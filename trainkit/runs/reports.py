@@ -24,11 +24,18 @@ _SECONDS_BETWEEN_PICTURES = 60  # Drawing costs as much as a few steps.
 
 
 class Reports:
-    def __init__(self, csv: Path, title: str, history: History) -> None:
-        self._folder, self._csv, self._title, self._history = csv.parent, csv, title, history
+    def __init__(
+        self, csv: Path, title: str, history: History, first: Checkpoint, graph: tf.Graph
+    ) -> None:
+        self.folder, self._csv_name, self._title = csv.parent, csv.name, title
+        self._history, self._first, self._graph = history, first, graph
         self._failing: set[str] = set()
         self._events: EventWriter | None = None
         self._drawn_at, self._rows_drawn = time.monotonic(), 0
+
+    @property
+    def _csv(self) -> Path:
+        return self.folder / self._csv_name
 
     @contextlib.contextmanager
     def attempt(self, name: str) -> Iterator[None]:
@@ -38,34 +45,33 @@ class Reports:
         except Exception as error:
             if name not in self._failing:
                 cause = getattr(error, "strerror", None) or str(error).strip().split("\n")[0]
-                note(
-                    f"Could not write {name} in {self._folder}: {cause}. Training is not affected."
-                )
+                note(f"Could not write {name} in {self.folder}: {cause}. Training is not affected.")
             self._failing.add(name)
 
-    def begin(self, first: Checkpoint, graph: tf.Graph) -> None:
+    def begin(self) -> None:
         """Takes the CSV and the events back to the checkpoint that training starts from."""
+        first = self._first
         readable = {"cifar10_train_format": FORMAT_VERSION, **first.settings}
         for name, content in {
             SETTINGS_FILE: json.dumps(readable, indent=2).encode(),
             PRIVATE_FILE: first.private.to_json(first.description.run_id),
         }.items():
             with self.attempt(name):
-                write_atomically(self._folder / name, content)
+                write_atomically(self.folder / name, content)
         self._rewrite_csv()
         with self.attempt("the events"):
-            self._events = EventWriter(self._folder, first.next_step, graph)
+            self._events = EventWriter(self.folder, first.next_step, self._graph)
 
     def _rewrite_csv(self) -> None:
-        with self.attempt(self._csv.name):
+        with self.attempt(self._csv_name):
             write_atomically(self._csv, self._history.csv().encode())
 
     def add(self, step: int, scalars: Mapping[str, float], summaries: bytes) -> None:
         """Writes the history's last row, and the summaries that go with it."""
-        if self._csv.name in self._failing or not self._csv.exists():
+        if self._csv_name in self._failing or not self._csv.exists():
             self._rewrite_csv()
         else:
-            with self.attempt(self._csv.name), self._csv.open("a") as file:
+            with self.attempt(self._csv_name), self._csv.open("a") as file:
                 file.write(self._history.csv_line(len(self._history.rows) - 1))
         if self._events:
             with self.attempt("the events"):
@@ -76,12 +82,12 @@ class Reports:
         if is_due and len(self._history.rows) > self._rows_drawn:
             with self.attempt("curves.png"):
                 picture = plots.curves(self._history.rows, self._title)
-                write_atomically(self._folder / "curves.png", picture)
+                write_atomically(self.folder / "curves.png", picture)
                 self._rows_drawn = len(self._history.rows)
             self._drawn_at = time.monotonic()
 
     def close(self) -> None:
-        if self._csv.name in self._failing:
+        if self._csv_name in self._failing:
             self._rewrite_csv()
         self.draw(now=True)
         if self._events:

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,7 +37,7 @@ _STATE_FILE = "checkpoint"  # Names the newest, for tf.train.latest_checkpoint a
 class Diverged(UserError):
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"Training diverged: {cause}. The checkpoints so far are kept.\n"
+            f"Training diverged: {cause}. Any checkpoints so far are kept.\n"
             "Try a lower --init_lr, with --is_use_ckpt or a new --version."
         )
 
@@ -55,8 +56,6 @@ class Run:
 
     def __enter__(self) -> Run:
         """Makes sure that this process alone writes to the folder."""
-        import filelock  # Here, because it would double the time of --help.
-
         if not self._writes:
             return self
         if self._is_foreign():
@@ -65,6 +64,13 @@ class Run:
                 f"To start a new run, add --version={self.unused_version()}. To continue that one, "
                 f"also add --is_use_ckpt --ckpt_path={self.folder}."
             )
+        self._lock()
+        self._cleanup.callback(self._remove_if_unused)
+        return self
+
+    def _lock(self) -> None:
+        import filelock  # Here, because it would double the time of --help.
+
         self.folder.mkdir(exist_ok=True)
         try:
             self._cleanup.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
@@ -73,8 +79,25 @@ class Run:
                 f"Another process is training in {self.folder}. Stop it, or add "
                 f"--version={self.unused_version()}."
             ) from None
-        self._cleanup.callback(self._remove_if_unused)
-        return self
+        self._lock_file = (self.folder / ".lock").stat()
+
+    def _is_ours(self, folder: Path) -> bool:
+        try:
+            return os.path.samestat((folder / ".lock").stat(), self._lock_file)
+        except OSError:
+            return False
+
+    def _follow_folder(self) -> None:
+        """It may have been renamed or removed meanwhile, and another run may have its name."""
+        if self._is_ours(self.folder):
+            return
+        old, renamed = self.folder, next(filter(self._is_ours, Path().iterdir()), None)
+        self.folder = renamed or (folder_of(self.unused_version()) if old.exists() else old)
+        self._reports.folder = self.folder
+        if not renamed:
+            self._lock()
+            self._reports.begin()
+        note(f"{old} has been moved or removed. This run goes on in {self.folder}.")
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
@@ -131,21 +154,24 @@ class Run:
         self._saved_at = time.monotonic()
         self._history = History(first.state, first.settings["train_ema_decay"])
         title = f"{first.description.network().title} on {data.title}"
-        self._reports = reports.Reports(
-            self.folder / f"{self.version}_error.csv", title, self._history
-        )
+        csv = self.folder / f"{self.version}_error.csv"
+        self._reports = reports.Reports(csv, title, self._history, first, graph)
         if self._writes:
             if self._last_saved() > first.next_step:
                 archive = reports.pack_away(self.folder)
                 note(f"Some saved steps will run again. Their reports are kept in {archive}.")
             for prefix in self._damaged:
                 tensor_files.set_aside(prefix)
-            self._reports.begin(first, graph)
-            self._cleanup.callback(self._reports.close)
+            self._reports.begin()
+            self._cleanup.callback(self._close_reports)
         steps = range(first.next_step, first.settings["train_steps"])
         batch_size = first.settings["train_batch_size"]
         self._progress = Progress(steps, batch_size, work_from, data.validation_name)
         self._cleanup.callback(self._progress.close)
+
+    def _close_reports(self) -> None:
+        if self._is_ours(self.folder):
+            self._reports.close()
 
     def add_step(self, step: int, loss: float, error: float) -> None:
         if not math.isfinite(loss):
@@ -159,6 +185,8 @@ class Run:
         closing = step == self._settings["train_steps"]
         if closing and not math.isfinite(score.loss):
             raise Diverged(f"the validation loss is {score.loss} after the last step")
+        if self._writes:
+            self._follow_folder()
         scalars = {**self._history.add_row(step, score, closing=closing), **more}
         self._progress.report(step, scalars)
         if self._writes:
@@ -182,6 +210,8 @@ class Run:
         step, arrays = self._steps_done - 1, now.weights | now.state
         if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
             raise Diverged(f"{broken[0]} is not finite after step {step}")
+        if self._writes:
+            self._follow_folder()
         prefix = self.folder / f"model.ckpt-{step}"
         timed = "" if self._is_milestone() else prefix.name
         saved = dataclasses.replace(
@@ -213,14 +243,16 @@ class Run:
                 # If the two counts differ, an update was cut off from its record.
                 if is_unsaved and (now := checkpoint()).next_step == self._steps_done:
                     self.save(now)
-            except UserError as error:
+            except (UserError, OSError) as error:
                 if isinstance(cause, Stopped):
                     raise
                 if str(error) != str(cause):
                     note(str(error))
             if self._writes and self._steps_saved:
+                is_all = self._steps_saved == self._steps_done
+                lead = "Saved" if is_all else "The later steps are lost. The last save was"
                 step = self._steps_saved - 1
-                note(f"Saved after step {step:,}. The same command continues the run.")
+                note(f"{lead} after step {step:,}. The same command continues the run.")
             raise
 
     def _prune(self, run_id: str) -> None:
