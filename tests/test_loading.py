@@ -111,6 +111,13 @@ def test_an_unfinished_run_is_called_so_and_an_untrained_one_must_be_named(train
     assert "unfinished" not in command("predict", "a.png", test_ckpt_path=trained).err
 
 
+def test_ten_classes_are_not_called_cifars_if_other_data_is_given(trained, command):
+    save_plainly(as_the_original_saves(trained), "fork/model.ckpt-89")
+    Image.new("RGB", (9, 9)).save("a.png")
+    result = command("predict", "a.png", test_ckpt_path="fork", dataset="shapes")
+    assert result.rows[0]["label"].startswith("class_") and "labels.txt" in result.err
+
+
 def test_init_from_keeps_the_image_size(toy, command, make_photos):
     photos = {"dataset": "folder", "data_dir": make_photos("photos"), "train_steps": 2}
     toy(**photos, image_size=16)
@@ -149,6 +156,8 @@ def test_a_fork_of_the_original_takes_its_statistics_from_its_own_photos(
         ("1:rose: red\n0:daisy\n", ("daisy", "rose: red")),
         ("\ufeff0 : été \r\n\r\n1:été", ("été (0)", "été (1)")),
         ("daisy\nrose\n\n", ("daisy", "rose")),
+        ("1\trose\n0 daisy", ("daisy", "rose")),
+        ("7 up\ncola", ("7 up", "cola")),
         ("1:daisy\n2:rose", None),
         ("0:daisy\nrose", None),
         ("daisy", None),

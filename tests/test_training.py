@@ -175,6 +175,8 @@ def test_train_test_takes_pixels_in_any_form_and_refuses_other_scales(trained):
     standardised = (images - images.mean()) / images.std()
     for unclear in (
         images / 255,
+        images / 240,
+        [images[0], *images / 255],
         images / 127.5 - 1,
         standardised,
         images * 257.0,

@@ -15,6 +15,7 @@ from trainkit.runtime import tf
 
 # A whitened image has mean 0 and deviation 1, or less if it is all but blank.
 _WHITENED_WITHIN = 0.02
+_ALL_BUT_BLACK = 4
 
 
 def classify(images: Any, settings: Settings) -> np.ndarray:
@@ -47,14 +48,18 @@ def _are_whitened(images: np.ndarray) -> bool:
     if images.dtype == np.uint8 or not len(images):
         return False
     low, high = images.min(), images.max()
-    if low >= 0 and high <= 255 and (high > 1 or high == 0 or images.dtype.kind != "f"):
+    # Fractions in an image that is all but black mean that it was scaled to about 1.
+    is_scaled = images.dtype.kind == "f" and (
+        0 < high <= 1 or any(x.max() < _ALL_BUT_BLACK and (x % 1).any() for x in images)
+    )
+    if low >= 0 and high <= 255 and not is_scaled:
         return False
     means, deviations = np.transpose([(x.mean(dtype=float), x.std(dtype=float)) for x in images])
     if abs(means).max() < _WHITENED_WITHIN > abs(deviations.max() - 1):
         return True
     raise UserError(
-        f"These images run from {low:.3g} to {high:.3g}, so they are neither pixels of 0 to 255 "
-        "nor whitened one by one. Give their pixels: if they run from 0 to 1, multiply them by 255."
+        f"These images run from {low:.3g} to {high:.3g}. Some or all are neither pixels "
+        "of 0 to 255 nor whitened one by one. Give their pixels."
     )
 
 

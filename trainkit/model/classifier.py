@@ -109,6 +109,8 @@ def _training_data(checkpoint: Checkpoint, settings: Settings) -> Dataset:
     wanted = dataclasses.replace(
         settings, dataset=dataset, image_size=model.input_size, validation_size=0
     )
+    if dataset == "folder" and "image_size" not in settings.given:
+        note(f"Taking its photos to be {model.input_size} px. If they were not, give --image_size.")
     data = sources.load(wanted, {})
     if (len(data.class_names), data.input_size) != (len(model.class_names), model.input_size):
         raise UserError(

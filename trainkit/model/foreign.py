@@ -1,5 +1,6 @@
 """Translates the original's checkpoints and Slim's. What must be inferred is said aloud."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,6 +76,21 @@ def placeholder_names(classes: int) -> tuple[str, ...]:
     return tuple(f"class_{index}" for index in range(max(classes, 1)))
 
 
+def without_assumed_names(checkpoint: Checkpoint) -> Checkpoint:
+    """Ten classes are taken for CIFAR-10's, unless the user names other data."""
+    held = checkpoint.description
+    is_named = held.settings or Path(checkpoint.source).with_name("labels.txt").is_file()
+    if is_named or held.class_names != cifar.CIFAR10.class_names:
+        return checkpoint
+    _note_unnamed(checkpoint.source)
+    unnamed = dataclasses.replace(held, class_names=placeholder_names(10))
+    return dataclasses.replace(checkpoint, description=unnamed)
+
+
+def _note_unnamed(source: str | Path) -> None:
+    note(f"{source} does not name its classes. To name them, put a labels.txt beside it.")
+
+
 def _class_names(prefix: Path, classes: int, *, is_resnet: bool) -> Sequence[str]:
     if classes and (file := prefix.with_name("labels.txt")).is_file():
         names = _read_labels(file, classes)
@@ -85,7 +101,7 @@ def _class_names(prefix: Path, classes: int, *, is_resnet: bool) -> Sequence[str
     if is_resnet and classes == 10:
         return cifar.CIFAR10.class_names
     if classes:
-        note(f"{prefix} does not name its classes. To name them, put a labels.txt beside it.")
+        _note_unnamed(prefix)
     return placeholder_names(classes)
 
 
@@ -95,8 +111,11 @@ def _read_labels(file: Path, classes: int) -> Sequence[str]:
         lines = [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text. Save it in that encoding.") from error
-    numbered = [match for line in lines if (match := re.fullmatch(r"(\d+)\s*:\s*(.+)", line))]
-    names = {int(match[1]): match[2] for match in numbered} or dict(enumerate(lines))
+    numbered = [
+        match for line in lines if (match := re.fullmatch(r"(\d+)\s*([:,;\s])\s*(.+)", line))
+    ]
+    is_numbered = len(numbered) == len(lines) or any(match[2] == ":" for match in numbered)
+    names = {int(m[1]): m[3] for m in numbered} if is_numbered else dict(enumerate(lines))
     if len(lines) != classes or sorted(names) != list(range(classes)):
         raise UserError(
             f"{file} must have one line for each of the checkpoint's {classes} classes: all as "

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hyper_parameters import Settings
 from trainkit.console import note
-from trainkit.errors import UserError
+from trainkit.errors import Damaged, UserError
 from trainkit.model import foreign, format_1, imagenet
 from trainkit.nn.network import is_users
 from trainkit.runs import tensor_files
@@ -28,7 +28,13 @@ def load(location: str | Path, model: str = "", image_size: int | None = None) -
         return dataclasses.replace(_read(PRETRAINED_CIFAR10), source=str(location))
     if str(location).startswith("pretrained:"):
         raise UserError(f"There is no {location}. Use pretrained:cifar10 or pretrained:imagenet.")
-    checkpoint = _read(tensor_files.find(location), image_size)
+    try:
+        checkpoint = _read(prefix := tensor_files.find(location), image_size)
+    except Damaged as error:
+        earlier = tensor_files.in_folder(prefix.parent)[:-1]
+        if tensor_files.names_one_checkpoint(location) or not earlier:
+            raise
+        raise Damaged(f"{error}\nYou can name the one before it: {earlier[-1]}.") from error
     if not is_users(stored := checkpoint.description.model):
         return checkpoint
     if not is_users(model):
@@ -43,6 +49,8 @@ def load(location: str | Path, model: str = "", image_size: int | None = None) -
 def load_trained(location: str | Path, settings: Settings) -> Checkpoint:
     """Like load, for commands that rely on the weights. Says if their run had not ended."""
     checkpoint = load(location, settings.model, given_size(settings))
+    if "dataset" in settings.given and settings.dataset != "cifar10":
+        checkpoint = foreign.without_assumed_names(checkpoint)
     done, steps = checkpoint.next_step, planned_steps(checkpoint)
     if not done or (steps is None and done > 1) or (steps is not None and done >= steps):
         return checkpoint
