@@ -8,6 +8,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trainkit.commands import command_line
+
+if __name__ == "__main__":  # --help and a mistyped flag need not wait for the imports below.
+    command_line.exit_unless_there_is_work(sys.argv[1:])
+
 import numpy as np
 
 import cifar10_input
@@ -15,7 +20,6 @@ from cifar10_input import *  # noqa: F403  As in the original, `import *` passes
 from hyper_parameters import FLAGS, UserError
 from resnet import *  # noqa: F403
 from trainkit import console
-from trainkit.commands import command_line
 from trainkit.data import batches
 from trainkit.data.batches import Batch
 from trainkit.metrics import Score

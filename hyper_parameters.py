@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainkit import flags
-from trainkit.data.sources import DATASETS
 from trainkit.errors import UserError
 from trainkit.flags import COUNT, FRACTION, INDEX, NOT_NEGATIVE, PATH, POSITIVE, flag, heading
 from trainkit.training.optimizers import OPTIMIZERS
@@ -28,7 +27,8 @@ class Settings(flags.Resolved):
 
     heading("Data")
     dataset: str = flag("cifar10", "folder is your own photos. shapes is synthetic and built in.",
-                        flags.OneOf(DATASETS), commands="train eval predict export")
+                        flags.OneOf(["cifar10", "cifar100", "shapes", "folder"]),
+                        commands="train eval predict export")
     data_dir: str = flag("cifar10_data", "Where the data is, or is downloaded to.", PATH,
                          commands="train eval predict export", affects_result=False)
     validation_size: int = flag(0, "Training images to hold out. 0 validates on test ones.", INDEX)

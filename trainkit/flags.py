@@ -133,6 +133,12 @@ class Flags(absl_flags.FlagValues):
         finally:
             vars(self)["_shown"] = before
 
+    def unknown(self, name: str, origin: str = "") -> UserError:
+        similar = difflib.get_close_matches(name, self.declared, n=1)
+        advice = f"Did you mean --{similar[0]}?" if similar else "See --help."
+        setter = f", but {origin} sets it" if origin else ""
+        return UserError(f"There is no flag --{name}{setter}. {advice}")
+
     def of_command(self, command: str) -> dict[str, Flag]:
         return {name: f for name, f in self.declared.items() if command in f.commands.split()}
 

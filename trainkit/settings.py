@@ -1,7 +1,6 @@
 """From the defaults, the tables and the flags to one checked Settings."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 import os
@@ -123,7 +122,7 @@ def _checked(values: Values, command: str, origin: str = "") -> dict[str, Any]:
     prefix = f"In {origin}, " if origin else "--"
     for name in values:
         if name not in FLAGS.declared:
-            raise unknown_flag(name, origin)
+            raise FLAGS.unknown(name, origin)
         if command not in (commands := FLAGS.declared[name].commands.split()):
             other = _COUNTERPARTS.get(name)
             advice = f" For {command}, use {other}." if other and command != "export" else ""
@@ -131,12 +130,6 @@ def _checked(values: Values, command: str, origin: str = "") -> dict[str, Any]:
     if values.get("epochs") and "train_steps" in values:
         raise UserError(f"{prefix}train_steps and epochs both set the length; give one of the two.")
     return {name: _value(name, value, prefix + name) for name, value in values.items()}
-
-
-def unknown_flag(name: str, origin: str = "") -> UserError:
-    similar = difflib.get_close_matches(name, FLAGS.declared, n=1)
-    advice = f"Did you mean --{similar[0]}?" if similar else "See --help."
-    return UserError(f"There is no flag --{name}{origin and f', but {origin} sets it'}. {advice}")
 
 
 def _value(name: str, value: Any, subject: str) -> Any:

@@ -1,5 +1,6 @@
 """Parses a command line, runs the command, and prints what it returns or what went wrong."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -11,13 +12,11 @@ from absl import flags as absl_flags
 
 import hyper_parameters
 from hyper_parameters import FLAGS, Settings
-from trainkit.commands import evaluate, export, predict
 from trainkit.console import discard, note, show
 from trainkit.errors import UserError, WorkerLost
 from trainkit.flags import Flag, Flags, OneOf
 from trainkit.runs.signals import Stopped
 from trainkit.runtime import tf
-from trainkit.settings import for_use, unknown_flag
 
 # What each does, and the flags of its examples.
 COMMANDS = {
@@ -63,13 +62,30 @@ def run(arguments: Sequence[str], train: Callable[..., Any]) -> int:
     return 1
 
 
+def exit_unless_there_is_work(arguments: Sequence[str]) -> None:
+    with contextlib.suppress(UserError):
+        if not _wants_help(arguments) and _parse(arguments):
+            return
+    sys.exit(run(arguments, train=print))  # It ends before any command runs.
+
+
+def _options(arguments: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: word != "--", arguments))
+
+
+def _wants_help(arguments: Sequence[str]) -> bool:
+    spellings = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
+    return "help" in arguments[:1] or bool(spellings.intersection(_options(arguments)))
+
+
 def _output(arguments: Sequence[str], train: Callable[..., Any]) -> Iterable[str]:
-    options = list(itertools.takewhile(lambda word: word != "--", arguments))
-    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(options) or "help" in options[
-        :1
-    ]:
-        return _help([word for word in options if word in COMMANDS][:1] or list(COMMANDS))
-    command, paths, typed = _parse(arguments, options)
+    if _wants_help(arguments):
+        return _help([word for word in arguments if word in COMMANDS][:1] or list(COMMANDS))
+    command, paths, typed = _parse(arguments)
+    # Here, because NumPy alone would double the time of --help.
+    from trainkit.commands import evaluate, export, predict
+    from trainkit.settings import for_use
+
     if command == "train":
         return list(train(**FLAGS.assigned(command) | typed).lines)
     settings = for_use(command, typed, FLAGS.assigned(command))
@@ -81,10 +97,10 @@ def _output(arguments: Sequence[str], train: Callable[..., Any]) -> Iterable[str
     return export.export(settings).lines()
 
 
-def _parse(arguments: Sequence[str], options: list[str]) -> tuple[str, list[str], dict[str, Any]]:
+def _parse(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
     """Returns the command, predict's paths, and the flags that were typed."""
     parser = Flags(Settings)
-    for word, following in itertools.pairwise(options):
+    for word, following in itertools.pairwise(_options(arguments)):
         name = word.lstrip("-")
         is_switch = word != name and name in parser and parser[name].boolean
         if is_switch and following.lower() in ("true", "false", "0", "1"):
@@ -92,7 +108,7 @@ def _parse(arguments: Sequence[str], options: list[str]) -> tuple[str, list[str]
     try:
         command, *paths = parser(["cifar10_train.py", *arguments])[1:] or ["train"]
     except absl_flags.UnrecognizedFlagError as error:
-        raise unknown_flag(error.flagname) from error
+        raise FLAGS.unknown(error.flagname) from error
     except absl_flags.Error as error:
         raise UserError(f"Bad {error}") from error
     if command not in COMMANDS:

@@ -1,19 +1,14 @@
 """The table of datasets. Training and eval both open theirs through it."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
+from hyper_parameters import Settings
 from trainkit.data import cifar, folder, shapes
 from trainkit.data.cifar import LabelledImages
 from trainkit.data.dataset import Dataset, InMemory, Split
 from trainkit.errors import UserError
-
-if TYPE_CHECKING:
-    from hyper_parameters import Settings
 
 
 def _in_memory(
