@@ -77,7 +77,8 @@ def available() -> float:
     if sys.platform == "linux":
         process = psutil.Process()
         if (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            limits.append(address_space - process.memory_info().vms)  # ulimit -v
+            # ulimit -v also counts what is only reserved, and TensorFlow crashes on reaching it.
+            limits.append((address_space - process.memory_info().vms) / 1.4)
     return float(min(limits))
 
 
