@@ -49,7 +49,9 @@ def dropout_off() -> Any:
     """While this is open, every spelling of tf.nn.dropout passes its input on unchanged."""
     from unittest import mock
 
-    return mock.patch("tensorflow.python.ops.nn_ops._dropout", lambda x, **unused: x)
+    from tensorflow.python.ops import nn_ops
+
+    return mock.patch.object(nn_ops, "_dropout", lambda x, **unused: x)
 
 
 def make_stateless(ops: Sequence[tf.Operation], seed: tf.Tensor) -> None:
