@@ -97,7 +97,8 @@ class TrainData:
             batch = self.images.cropped(rows.ravel(), [random_photo_crop() for _ in rows.flat])
         else:
             batch = pad(self.images.plain(rows.ravel()), self.padding_size, self.reflect)
-        return batch.astype(np.float32)[(slice(None) if rows.ndim else 0, *rest)]
+        within = (slice(None) if rows.ndim else 0, *rest)
+        return batch.astype(np.float32)[within]
 
 
 # For scripts of your own. Training reads its data through trainkit/data/sources.py.
