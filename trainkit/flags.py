@@ -79,6 +79,10 @@ class Resolved:
     # For a decay step that moves with `epochs`: the settings of the run that it was written for.
     written_for: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
+    def is_chosen(self, name: str) -> bool:
+        """Whether a flag or a table asked for this value."""
+        return name in self.given or name in self.from_tables
+
 
 _DEFINERS: dict[type, Any] = {
     str: absl_flags.DEFINE_string,

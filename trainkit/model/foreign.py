@@ -40,7 +40,7 @@ def translate(prefix: Path, arrays: Arrays, image_size: int | None) -> Checkpoin
 
     size = image_size or (32 if blocks else _slim_image_size(prefix, arrays))
     names = _class_names(prefix, classes, is_resnet=bool(blocks))
-    kept = {k: network[k] for k in ("model", "variant", *format_1.SIZES[network["model"]])}
+    kept = format_1.dictated_by(network)
     network |= {"class_names": names, "input_size": size, "image_size": size}
     lacks_statistics = bool(blocks) and not any(name.endswith("/moving_mean") for name in arrays)
     arrays = _with_averages(prefix, arrays)

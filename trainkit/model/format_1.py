@@ -9,7 +9,7 @@ from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays
 from trainkit.runs.checkpoint import Checkpoint, Description, Private
 
 _STATE = re.compile(r"(^|/)(Momentum|RMSProp|Adam|ExponentialMovingAverage|progress)(_\d+)?(/|$)")
-SIZES = {"resnet": ("num_residual_blocks", "width"), "inception_v3": ("depth_multiplier",)}
+_SIZES = {"resnet": ("num_residual_blocks", "width"), "inception_v3": ("depth_multiplier",)}
 
 
 def is_weight(name: str, arrays: Arrays) -> bool:
@@ -26,10 +26,15 @@ def _part(name: str) -> str:
     return HEAD if name.startswith(("fc/fc_", "InceptionV3/Logits/")) else BODY
 
 
+def dictated_by(network: dict[str, Any]) -> dict[str, Any]:
+    """The settings that such weights fix, whatever the defaults are."""
+    return {name: network[name] for name in ("model", "variant", *_SIZES[network["model"]])}
+
+
 def described(source: str, arrays: Arrays, network: dict[str, Any], **more: Any) -> Checkpoint:
     """`network` is format 1's "architecture"."""
     model, names = network["model"], tuple(network["class_names"])
-    fields = {name: network[name] for name in ("image_size", *SIZES[model])}
+    fields = {name: network[name] for name in ("image_size", *_SIZES[model])}
     weights = {name: array for name, array in arrays.items() if is_weight(name, arrays)}
     description = Description(
         model,
@@ -63,8 +68,7 @@ def translate(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkpoint
         paths["init_from"] = settings.pop("init_from")
         kept.pop("init_from", None)
     if stored.get("inherits_architecture"):
-        network = stored["architecture"]
-        kept |= {name: network[name] for name in ("model", "variant", *SIZES[network["model"]])}
+        kept |= dictated_by(stored["architecture"])
     photos = stored.get("photos", {})
     checkpoint = described(
         source,

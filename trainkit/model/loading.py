@@ -11,7 +11,7 @@ from trainkit.model import foreign, format_1, imagenet
 from trainkit.nn.network import is_users
 from trainkit.runs import tensor_files
 from trainkit.runs.checkpoint import FORMAT_VERSION, Checkpoint, Description, Private
-from trainkit.runs.history import rows_of
+from trainkit.runs.history import closing_row
 
 PRETRAINED_CIFAR10 = Path(__file__).parent / "pretrained" / "cifar10"
 
@@ -70,10 +70,10 @@ def given_size(settings: Settings) -> int | None:
 
 def planned_steps(checkpoint: Checkpoint) -> int | None:
     """None if another program wrote the checkpoint."""
-    settings, rows = checkpoint.settings, rows_of(checkpoint.state)
+    settings = checkpoint.settings
     if "train_steps" in settings or not settings:
         return settings.get("train_steps")
-    if rows and rows[-1].step == checkpoint.next_step:  # The closing row.
+    if closing_row(checkpoint.state):
         return checkpoint.next_step
     images = format_1.epoch_size(checkpoint)
     steps: int = math.ceil(settings["epochs"] * images / settings["train_batch_size"])

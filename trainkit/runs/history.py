@@ -23,9 +23,15 @@ def rows_of(state: Arrays) -> list[Row]:
     return [Row(int(step), float(train), float(held)) for step, train, held in state.get(_ROWS, ())]
 
 
+def closing_row(state: Arrays) -> Row | None:
+    """The validation that follows a run's last step."""
+    rows = rows_of(state)
+    return rows[-1] if rows and rows[-1].step == state.get(NEXT_STEP, 0) else None
+
+
 def lacks_closing_row(state: Arrays) -> bool:
     """Whether the run ended between its last step and its last validation, if it has had all."""
-    return _LATEST in state and state[NEXT_STEP] not in [row.step for row in rows_of(state)]
+    return _LATEST in state and not closing_row(state)
 
 
 class History:

@@ -101,10 +101,7 @@ def check_graph(names: list[str], settings: Settings, rate: tf.Tensor, cluster: 
             f"--precision={settings.precision} would have no effect: the network's body must "
             "begin with tf.cast(images, mode.dtype)."
         )
-    if not rate.graph.get_collection(APPLIED) and "optimizer" in (
-        *settings.given,
-        *settings.from_tables,
-    ):
+    if not rate.graph.get_collection(APPLIED) and settings.is_chosen("optimizer"):
         raise UserError(
             f"Your train_operation replaces optimizer={settings.optimizer}, for which the other "
             "settings were chosen. Leave that out, and the recipe that sets it."

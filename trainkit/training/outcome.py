@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainkit.console import note
 from trainkit.runs.checkpoint import Checkpoint
-from trainkit.runs.history import Row, rows_of
+from trainkit.runs.history import Row, closing_row, rows_of
 from trainkit.runtime import tf
 from trainkit.settings import trains_head_only, why_unused
 from trainkit.training import schedules
@@ -60,7 +60,7 @@ class Result:
 def result(start: Start, last: Checkpoint, cluster: Cluster) -> Result:
     """`last` is start.first if the run had finished before this command."""
     history, dataset = rows_of(last.state), start.dataset
-    error = history[-1].validation_error if history and history[-1].step == last.next_step else None
+    error = row.validation_error if (row := closing_row(last.state)) else None
     if last is not start.first:
         lines = [
             f"Final {dataset.validation_name} error: {error:.2%} "

@@ -77,7 +77,7 @@ def differences(earlier: Checkpoint, settings: Settings) -> dict[str, str]:
     before, phrases = earlier.settings, {}
     for name, value in used(settings).items():
         # A run that is older than a flag had, at best, the flag's default.
-        usage, is_chosen = FLAGS.declared[name], name in (*settings.given, *settings.from_tables)
+        usage, is_chosen = FLAGS.declared[name], settings.is_chosen(name)
         was = before.get(name, usage.default if is_chosen and not is_path(name, value) else value)
         if was != value and name not in _NOT_REPEATED and before:
             phrases[name] = f"{name} was {was!r} and is now {value!r}"

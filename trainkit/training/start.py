@@ -214,7 +214,7 @@ def _recorded(settings: Settings, declared: Mapping[str, Weight]) -> dict[str, A
     recorded = used(settings)
     if settings.weight_decay and not any(weight.decays for weight in declared.values()):
         cause = "no weight has a regularizer. Make weights with resnet.create_variables"
-        if "weight_decay" in (*settings.given, *settings.from_tables):
+        if settings.is_chosen("weight_decay"):
             raise UserError(f"--weight_decay would have no effect: {cause}.")
         note(f"There is no weight decay, as {cause} to get it.")
         del recorded["weight_decay"]
