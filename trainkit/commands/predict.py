@@ -33,10 +33,10 @@ class Prediction(NamedTuple):
 
 def predict(settings: Settings, paths: Sequence[str]) -> Iterator[Prediction]:
     """--top_k answers an image, as they come. If a file was unreadable, it ends in a UserError."""
-    classifier = open_for_use(load_for_use(settings), settings)
+    checkpoint = load_for_use(settings)
     if not any(os.path.lexists(path) for path in paths):
         raise UserError(f"{paths[0]} does not exist. Name the images or folders to classify.")
-    return _classify(classifier, _files(paths), settings)
+    return _classify(open_for_use(checkpoint, settings), _files(paths), settings)
 
 
 def _files(paths: Sequence[str]) -> Iterator[Path | UserError]:
