@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import filelock
 import numpy as np
 
 from trainkit.console import note
@@ -69,8 +70,6 @@ class Run:
         return self
 
     def _lock(self) -> None:
-        import filelock  # Here, because it would double the time of --help.
-
         self.folder.mkdir(exist_ok=True)
         try:
             self._cleanup.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
@@ -191,6 +190,8 @@ class Run:
         self._progress.report(step, scalars)
         if self._writes:
             self._reports.add(step, scalars, summaries)
+            if not closing:  # The last picture waits for the last checkpoint.
+                self._reports.draw()
 
     def is_save_due(self) -> bool:
         seconds = time.monotonic() - self._saved_at
