@@ -92,6 +92,24 @@ def real_curves(monkeypatch):
     monkeypatch.setattr(plots, "curves", CURVES)
 
 
+@pytest.fixture
+def during(monkeypatch):
+    """Does something, once, just before the update of a step."""
+
+    def arrange(target, action):
+        step = cifar10_train.Train.step
+
+        def disturbed(self, number, batch):
+            if number == target:
+                monkeypatch.setattr(cifar10_train.Train, "step", step)
+                action()
+            return step(self, number, batch)
+
+        monkeypatch.setattr(cifar10_train.Train, "step", disturbed)
+
+    return arrange
+
+
 def trained_once(factory, name, flags):
     """Pytest's processes share the run. Tests must not change it."""
     base = factory.getbasetemp()

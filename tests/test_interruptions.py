@@ -32,46 +32,23 @@ from trainkit.runs import run
 from trainkit.runtime import tf
 
 
-@pytest.fixture
-def train(train):
-    return lambda *words, **flags: train(*words, **TOY | flags)
-
-
-@pytest.fixture
-def during(monkeypatch):
-    """Does something, once, just before the update of a step."""
-
-    def arrange(target, action):
-        step = Train.step
-
-        def disturbed(self, number, batch):
-            if number == target:
-                monkeypatch.setattr(Train, "step", step)
-                action()
-            return step(self, number, batch)
-
-        monkeypatch.setattr(Train, "step", disturbed)
-
-    return arrange
-
-
 def kept():
     return sorted(int(path.stem.split("-")[1]) for path in Path("logs_a").glob("*.index"))
 
 
 def test_each_signal_saves_even_if_it_comes_twice_and_those_saves_are_pruned(
-    train, during, real_curves
+    toy, during, real_curves
 ):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     for step, number in enumerate(
         [signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], 1
     ):
         during(step, lambda number=number: [signal.raise_signal(number) for _ in range(2)])
-        assert f"Saved after step {step}." in train(status=128 + number).err
+        assert f"Saved after step {step}." in toy(status=128 + number).err
         assert Image.open("logs_a/curves.png").width > 500
     assert kept() == [0, 3, 4]
-    train()
-    train(version="whole")
+    toy()
+    toy(version="whole")
     assert_same_run("a", "whole")
 
 
@@ -96,20 +73,20 @@ sys.exit(cifar10_train.main())
 @pytest.mark.parametrize(
     ("step", "saved"), [(2, 3), (5, 5)], ids=["midway", "before_the_last_score"]
 )
-def test_deleted_photos_cost_no_step(train, during, make_photos, step, saved):
+def test_deleted_photos_cost_no_step(toy, during, make_photos, step, saved):
     flags = {"dataset": "folder", "data_dir": make_photos("photos")}
-    train(**flags, version="whole")
+    toy(**flags, version="whole")
     during(step, lambda: os.rename("photos", "away"))
-    message = train(**flags, status=1).err
+    message = toy(**flags, status=1).err
     # The next batch may have been read already.
     assert "No such file" in message and newest_step("logs_a") in (step, saved)
     os.rename("away", "photos")
-    assert "Final validation error" in train(**flags).out
+    assert "Final validation error" in toy(**flags).out
     assert_same_run("a", "whole")
 
 
-def test_a_failure_inside_a_step_leaves_the_weights_of_the_step_before(train, monkeypatch):
-    train(version="whole")
+def test_a_failure_inside_a_step_leaves_the_weights_of_the_step_before(toy, monkeypatch):
+    toy(version="whole")
     loss = Train.loss
 
     def failing(self, logits, labels):
@@ -118,38 +95,38 @@ def test_a_failure_inside_a_step_leaves_the_weights_of_the_step_before(train, mo
 
     with monkeypatch.context() as patch, pytest.raises(tf.errors.InvalidArgumentError):
         patch.setattr(Train, "loss", failing)
-        train()
+        toy()
     assert kept() == [0, 2]
-    train()
+    toy()
     assert_same_run("a", "whole")
 
 
-def test_it_saves_even_if_the_statistics_can_no_longer_be_measured(train, during, monkeypatch):
+def test_it_saves_even_if_the_statistics_can_no_longer_be_measured(toy, during, monkeypatch):
     def out_of_memory(*arguments):
         raise MemoryError
 
     during(2, lambda: monkeypatch.setattr("trainkit.training.statistics.measure", out_of_memory))
-    assert "Out of memory" in train(status=1).err and kept() == [0, 3]
+    assert "Out of memory" in toy(status=1).err and kept() == [0, 3]
 
 
-def test_a_run_of_minutes_saves_before_a_tenth_is_at_stake(train, monkeypatch):
+def test_a_run_of_minutes_saves_before_a_tenth_is_at_stake(toy, monkeypatch):
     monkeypatch.setattr(run, "SECONDS_NOT_WORTH_A_SAVE", 5)
     seconds, saves, save = itertools.count(), [], run.Run.save
     monkeypatch.setattr(run, "time", types.SimpleNamespace(monotonic=lambda: next(seconds)))
     monkeypatch.setattr(
         run.Run, "save", lambda self, now: saves.append(now.next_step) or save(self, now)
     )
-    train(train_steps=120, report_freq=100)
+    toy(train_steps=120, report_freq=100)
     assert saves[-1] == 120 and max(b - a for a, b in itertools.pairwise(saves)) == 10
     assert kept() == [0, 100, 110, 119]
 
 
-def test_reports_that_cannot_be_written_do_not_end_the_run(train, during, monkeypatch):
-    train(version="whole", report_freq=1)
+def test_reports_that_cannot_be_written_do_not_end_the_run(toy, during, monkeypatch):
+    toy(version="whole", report_freq=1)
     csv = Path("logs_a/a_error.csv")
     during(1, lambda: (csv.unlink(), csv.mkdir(), during(4, csv.rmdir)))
     monkeypatch.setattr(plots, "curves", lambda *arguments: 1 / 0)
-    message = train(report_freq=1).err
+    message = toy(report_freq=1).err
     assert message.count("Could not write a_error.csv") == message.count("write curves.png") == 1
     assert_same_run("a", "whole")
 
@@ -172,17 +149,17 @@ sys.exit(cifar10_train.main())
     [("logs_b", False, "b"), ("logs_b", True, "b"), ("x/y", False, "a"), ("x/y", True, "a_2")],
 )
 def test_a_run_whose_folder_moves_loses_nothing_and_overwrites_nothing(
-    train, during, moved_to, name_is_taken, goes_on_in
+    toy, during, moved_to, name_is_taken, goes_on_in
 ):
     def move():
         os.renames("logs_a", moved_to)
         if name_is_taken:
             shutil.copytree("logs_other", "logs_a")
 
-    train(version="whole")
-    train(version="other", seed=1)
+    toy(version="whole")
+    toy(version="other", seed=1)
     during(2, move)
-    assert f"goes on in logs_{goes_on_in}." in train().err
+    assert f"goes on in logs_{goes_on_in}." in toy().err
     np.testing.assert_equal(arrays_of(f"logs_{goes_on_in}"), arrays_of("logs_whole"))
     csv = Path(f"logs_{goes_on_in}/a_error.csv")
     assert csv.read_text() == Path("logs_whole/whole_error.csv").read_text()
@@ -190,42 +167,42 @@ def test_a_run_whose_folder_moves_loses_nothing_and_overwrites_nothing(
         assert sorted(contents_of("logs_a").values()) == sorted(contents_of("logs_other").values())
 
 
-def test_history_is_kept_when_checkpoints_are_moved_away(train):
-    train()
+def test_history_is_kept_when_checkpoints_are_moved_away(toy):
+    toy()
     before, csv = contents_of("logs_a"), Path("logs_a/a_error.csv").read_bytes()
     os.mkdir("away")
     for file in [*Path("logs_a").glob("model.ckpt-*"), "logs_a/checkpoint"]:
         shutil.move(file, "away")
-    assert "--version=a_2" in train(init_lr=0.5, status=1).err
+    assert "--version=a_2" in toy(init_lr=0.5, status=1).err
     assert contents_of("logs_a").items() < before.items()
 
     for file in [*Path("away").glob("model.ckpt-0.*"), "away/checkpoint"]:
         shutil.move(file, "logs_a")
-    assert "earlier_reports_1.zip" in train("--is_use_ckpt", init_lr=0.5).err
+    assert "earlier_reports_1.zip" in toy("--is_use_ckpt", init_lr=0.5).err
     assert zipfile.ZipFile("logs_a/earlier_reports_1.zip").read("a_error.csv") == csv
 
 
 @pytest.mark.parametrize("suffix", ["index", "data-00000-of-00001"])
 @pytest.mark.parametrize("words", [[], ["--is_use_ckpt", "--ckpt_path=logs_a/model.ckpt-4"]])
-def test_a_damaged_newest_checkpoint_is_kept_and_passed_over(train, suffix, words):
-    train(checkpoint_secs=0)
+def test_a_damaged_newest_checkpoint_is_kept_and_passed_over(toy, suffix, words):
+    toy(checkpoint_secs=0)
     shutil.copytree("logs_a", "logs_whole")
     os.rename("logs_whole/a_error.csv", "logs_whole/whole_error.csv")
     Path(f"logs_a/model.ckpt-5.{suffix}").write_text("damaged")
     assert (
         "before it: logs_a/model.ckpt-4"
-        in train("eval", **dict.fromkeys(TINY), test_ckpt_path="logs_a", status=1).err
+        in toy("eval", **dict.fromkeys(TINY), test_ckpt_path="logs_a", status=1).err
     )
-    message = train(*words).err
+    message = toy(*words).err
     assert "model.ckpt-5 is damaged" in message and "from logs_a/model.ckpt-4" in message
     assert Path(f"logs_a/model.ckpt-5.{suffix}.damaged").read_text() == "damaged"
     assert_same_run("a", "whole")
 
 
-def test_a_tensorboard_that_stays_open_shows_each_step_once(train):
-    train(train_steps=6, report_freq=3)
+def test_a_tensorboard_that_stays_open_shows_each_step_once(toy):
+    toy(train_steps=6, report_freq=3)
     board = EventAccumulator("logs_a").Reload()
-    train(train_steps=9, report_freq=3)
+    toy(train_steps=9, report_freq=3)
     assert [event.step for event in board.Reload().Tensors("val_loss")] == [0, 3, 6, 9]
 
 

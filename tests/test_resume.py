@@ -25,26 +25,6 @@ from helpers import (
     write_cifar_pickles,
 )
 
-import cifar10_train
-
-
-@pytest.fixture
-def interrupt_at(monkeypatch):
-    """Presses Ctrl-C during the given step, once."""
-
-    def arrange(target):
-        step = cifar10_train.Train.step
-
-        def interrupted(self, number, batch):
-            if number == target:
-                monkeypatch.setattr(cifar10_train.Train, "step", step)
-                signal.raise_signal(signal.SIGINT)
-            return step(self, number, batch)
-
-        monkeypatch.setattr(cifar10_train.Train, "step", interrupted)
-
-    return arrange
-
 
 def test_an_extended_run_equals_an_uninterrupted_one(toy):
     toy(version="whole", train_steps=12, decay_step0=6)
@@ -55,10 +35,10 @@ def test_an_extended_run_equals_an_uninterrupted_one(toy):
 
 
 @pytest.mark.parametrize("flags", [FAST, TWO_HEADS], ids=["fast", "two_heads"])
-def test_ctrl_c_saves_and_the_same_command_ends_bit_identical(train, interrupt_at, flags):
+def test_ctrl_c_saves_and_the_same_command_ends_bit_identical(train, during, flags):
     flags = flags | {"validation_size": 20}
     train(version="whole", **flags)
-    interrupt_at(2)
+    during(2, lambda: signal.raise_signal(signal.SIGINT))
     train(version="split", **flags, status=130)
     assert newest_step("logs_split") == 2
     train(version="split", **flags)
