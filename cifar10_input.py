@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from hyper_parameters import FLAGS
 from trainkit.data import batches, cifar
@@ -28,6 +29,10 @@ NUM_CLASS = 10
 EPOCH_SIZE = 50000
 
 
+def is_on(augmentation: str) -> bool:
+    return augmentation in FLAGS.augment.split(",")
+
+
 def horizontal_flip(image: np.ndarray, axis: int) -> np.ndarray:
     """Flips one image half of the time. Axis 1 is left-right, and axis 0 is up-down."""
     return np.array(np.flip(image, axis) if batches.coin(axis) else image)
@@ -39,8 +44,10 @@ def random_crop_and_flip(batch_data: np.ndarray, padding_size: int) -> np.ndarra
     height, width = (side - 2 * padding_size for side in batch_data.shape[1:3])
     cropped_batch = np.empty((len(batch_data), height, width, IMG_DEPTH), batch_data.dtype)
     for i, image in enumerate(batch_data):
-        top, left = (batches.crop_chance()[:2] * (2 * padding_size + 1)).astype(int)
-        cropped_batch[i] = horizontal_flip(image[top : top + height, left : left + width], axis=1)
+        place = batches.crop_chance()[:2] if is_on("crop") else np.array([0.5, 0.5])
+        top, left = (place * (2 * padding_size + 1)).astype(int)
+        crop = image[top : top + height, left : left + width]
+        cropped_batch[i] = horizontal_flip(crop, axis=1) if is_on("flip") else crop
     return cropped_batch
 
 
@@ -48,6 +55,16 @@ def random_photo_crop() -> Crop:
     """What photos get in place of padding: 35% to 100% of the area, at 3:4 to 4:3, anywhere."""
     area, aspect, across, down = batches.crop_chance()
     return Crop(0.35 + 0.65 * area, (4 / 3) ** (2 * aspect - 1), across, down)
+
+
+def shift(image: np.ndarray) -> np.ndarray:
+    """Shrinks an image by up to a fifth each way, and moves it. Unlike a crop, it keeps it all."""
+    chance, side = batches.crop_chance(), len(image)
+    spare = (chance[:2] * (side // 5 + 1)).astype(int)
+    before = (chance[2:] * (spare + 1)).astype(int)
+    height, width = (side - spare).tolist()
+    small = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC))
+    return np.pad(small, [*zip(before, spare - before, strict=True), (0, 0)], "edge")
 
 
 def pad(images: np.ndarray, padding_size: int, reflect: bool = False) -> np.ndarray:
@@ -93,10 +110,13 @@ class TrainData:
     def __getitem__(self, key: Any) -> np.ndarray:
         first, *rest = key if isinstance(key, tuple) else (key,)
         rows = np.arange(len(self))[first]
-        if isinstance(self.images, Photos):
+        if isinstance(self.images, Photos) and is_on("crop"):
             batch = self.images.cropped(rows.ravel(), [random_photo_crop() for _ in rows.flat])
         else:
-            batch = pad(self.images.plain(rows.ravel()), self.padding_size, self.reflect)
+            batch = self.images.plain(rows.ravel())
+        if is_on("shift"):
+            batch = np.stack([shift(image) for image in batch])
+        batch = pad(batch, self.padding_size, self.reflect)
         within = (slice(None) if rows.ndim else 0, *rest)
         return batch.astype(np.float32)[within]
 

@@ -53,13 +53,13 @@ class Train:
     def train_with(self, **flags: Any) -> Result:
         """Like train, but with flags as keywords. It leaves FLAGS and standard output alone."""
         with self.prepared(flags) as run:
-            last = self.start.first
+            last, score = self.start.first, None
             if not self.start.is_finished:
                 with StopRequest() as stop, run.saved_if_cut_short(self.variables.last_resort):
-                    last = self._loop(run, stop)
-            return outcome.result(self.start, last, self.cluster)
+                    last, score = self._loop(run, stop)
+            return outcome.result(self.start, last, score, self.cluster)
 
-    def _loop(self, run: Run, stop: StopRequest) -> Checkpoint:
+    def _loop(self, run: Run, stop: StopRequest) -> tuple[Checkpoint, Score]:
         """Steps, validates, reports and saves."""
         steps = range(self.start.first.next_step, self.settings.train_steps)
         for step, batch in zip(steps, batches.prefetched(self.batch, steps), strict=True):
@@ -78,8 +78,9 @@ class Train:
                 raise Stopped(signal)
             if run.is_save_due():
                 run.save(self.variables.checkpoint())
-        run.report(steps.stop, self.validate(steps.stop, full=True), self._rate(steps.stop), b"")
-        return run.save(self.variables.checkpoint())
+        score = self.validate(steps.stop, full=True)
+        run.report(steps.stop, score, self._rate(steps.stop), b"")
+        return run.save(self.variables.checkpoint()), score
 
     def test(self, test_image_array: Any) -> np.ndarray:
         """Returns the softmax probabilities of --test_ckpt_path, or of the run's newest checkpoint.
@@ -157,6 +158,8 @@ class Train:
             graph.clear_collection(collection)  # Each copy of the network fills them anew.
         seed = tf.stack([settings.seed * replicas + replica, self.step_placeholder])
         statistics = layers.Statistics("update", measured=[])  # Nothing is averaged as it trains.
+        if self.variables.keeps_statistics:
+            statistics = layers.Statistics("moving")
         mode = Mode(True, statistics, settings.weight_decay, arithmetic(settings.precision), seed)
         with edits.explaining(settings, image_size, mode.dtype):
             outputs = self.variables.build(self.inputs[replica], mode, image_size)
@@ -187,9 +190,17 @@ class Train:
         self._has_smoothed = True
         return targets * (1 - self._smoothing) + self._smoothing / targets.shape[-1]
 
+    def _weighed(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """The same logits. Each image's gradient gets its class's weight, whatever the loss is."""
+        weights = self.dataset.class_weights().astype(np.float32)
+        if not self.settings.balance_classes or (weights == 1).all():
+            return logits
+        return layers.scale_gradient(logits, tf.gather(weights, labels)[:, None])
+
     def _smoothed_loss(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """A loss that knows nothing of label smoothing is mixed with that of uniform labels."""
         self._has_smoothed, self._smoothing = False, self.settings.label_smoothing
+        logits = self._weighed(logits, labels)
         loss = self.loss(logits, labels)
         if loss.shape.rank != 0:
             raise UserError(f"loss must return one number, the batch's mean, and not {loss.shape}.")
@@ -203,17 +214,16 @@ class Train:
     @contextlib.contextmanager
     def prepared(self, flags: dict[str, Any]) -> Iterator[Run]:
         """Opens the run, and makes all ready for the steps that are left."""
-        overridden = edits.overridden(self, Train)
-        digests = functools.partial(edits.digests, self, overridden)
+        digests = functools.partial(edits.digests, self, edits.overridden(self, Train))
         with start.opened(flags, digests) as (self.start, self.cluster, run):
-            self.settings, self.dataset, _, first = self.start
+            self.settings, self.dataset, _, first, features = self.start
             if not self.start.is_finished:
                 self.build_train_validation_graph()
-                edits.check_graph(overridden, self.settings, self.lr_placeholder, self.cluster)
+                edits.check_graph(self.settings, self.lr_placeholder, self.cluster)
                 self.variables.initialize(self.step_placeholder)
                 outcome.announce(self.start, self.cluster)
-                if trains_head_only(self.settings):
-                    self.dataset, self.summary_op = self.variables.as_features(self.dataset), None
+                if features:
+                    self.dataset, self.summary_op = features, None
                 work = functools.partial(schedules.work_from, self.settings)
                 run.begin(first, self.dataset, work, self.cluster.graph)
             yield run

@@ -26,15 +26,20 @@ class Settings(flags.Resolved):
     seed: int = flag(0, "Decides the first weights, the data order, augmentation, dropout.", INDEX)
 
     heading("Data")
-    dataset: str = flag("cifar10", "folder is your own photos. shapes is synthetic and built in.",
+    dataset: str = flag("cifar10", "folder is your own images, and shapes is synthetic. If you "
+                        "give data_dir alone, its content decides.",
                         flags.OneOf(["cifar10", "cifar100", "shapes", "folder"]),
-                        commands="train eval predict export")
-    data_dir: str = flag("cifar10_data", "Where the data is, or is downloaded to.", PATH,
-                         commands="train eval predict export", affects_result=False)
+                        commands="train check eval predict export")
+    data_dir: str = flag("cifar10_data", "Your folder, .zip, .csv or .npz; or where CIFAR is, or "
+                         "is downloaded to.", PATH,
+                         commands="train check eval predict export", affects_result=False)
     validation_size: int = flag(0, "Training images to hold out. 0 validates on test ones.", INDEX)
+    augment: str = flag("crop,flip", "What varies the training images.",
+                        flags.SomeOf(["crop", "flip", "shift"]))
     padding_size: int = flag(2, "Pixels added on each side before the crop.", flags.between(0, 32))
     augmentation: str = flag("random", "alternating reflects the padding, and flips each image in "
                              "every other epoch.", flags.OneOf(["random", "alternating"]))
+    balance_classes: bool = flag(False, "Weigh each class alike, however few images it has.")
 
     heading("The network")
     model: str = flag("resnet", "resnet, inception_v3, or your own as module:Class.",
@@ -46,7 +51,7 @@ class Settings(flags.Resolved):
     depth_multiplier: float = flag(1.0, "Scales Inception's channels.", flags.between(0.001, 1000))
     image_size: int = flag(32, "Pixels a side. Inception takes 107 to 330; the ResNet, on photos, "
                            "a multiple of 4.", flags.between(1, 16384),
-                           commands="train eval predict export")
+                           commands="train check eval predict export")
 
     heading("Training")
     train_steps: int = flag(80000, "Updates to run. Raise it to extend a run.", COUNT,
@@ -70,6 +75,8 @@ class Settings(flags.Resolved):
                           PATH)
     freeze_body: bool = flag(False, "Train only the head of the init_from weights.")
     unfreeze_from: str = flag("", "With freeze_body, also train from this end point on.")
+    cache_gb: float = flag(2, "Disk space for a frozen body's features. 0 keeps none.",
+                           flags.between(0, 10**6), affects_result=False)
 
     heading("Reports and checkpoints", affects_result=False)
     report_freq: int = flag(391, "Steps between validations and reports.", COUNT)
@@ -93,19 +100,28 @@ class Settings(flags.Resolved):
     json: bool = flag(False, "Print JSON.", commands="eval predict")
     batch_statistics: bool = flag(False, "Normalise by each batch, as the original does.",
                                   commands="eval")
-    tta: bool = flag(False, "Average over flips and one-pixel shifts.", commands="eval")
+    tta: bool = flag(False, "Average over one-pixel shifts, and flips if training had them.",
+                     commands="eval")
     top_k: int = flag(1, "Classes to print for each image.", COUNT, commands="predict")
     format: str = flag("saved_model", "What to export.",
                        flags.OneOf(["saved_model", "tflite", "onnx"]), commands="export")
-    output: str = flag("", "For eval, a folder for pictures. For export, the path to create.", PATH,
-                       commands="eval export")
+    output: str = flag("", "A folder for pictures and tables. For export, the path to create.",
+                       PATH, commands="check eval export")
 # fmt: on
 
 
-# The tables, in the order in which they apply. "on_photos" counts only with --dataset=folder.
+# The tables, in the order in which they apply. "on_photos" counts only on your own images, and
+# "if_unfrozen" only with --unfreeze_from.
 
-# Folders are small beside CIFAR, and need smaller batches to get enough steps.
-PHOTO_DEFAULTS: dict[str, Any] = {"epochs": 30, "train_batch_size": 32, "report_freq": 50}
+# Folders are small beside CIFAR, and need smaller batches to get enough steps. A crop could cut
+# away what decides the class, and a flip could change it.
+PHOTO_DEFAULTS: dict[str, Any] = {
+    "epochs": 30,
+    "train_batch_size": 32,
+    "report_freq": 50,
+    "augment": "shift",
+    "balance_classes": True,
+}
 
 MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "inception_v3": {
@@ -134,7 +150,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "small_images": "0.6:0.75",
         "augmentation": "alternating",
         "precision": "auto",
-        "on_photos": {"epochs": 30, "train_batch_size": 32},
+        "on_photos": {"epochs": 30, "train_batch_size": 32, "small_images": ""},
     },
     "finetune": {
         "init_from": "pretrained:imagenet",
@@ -143,6 +159,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "train_batch_size": 32,
         "schedule": "linear",
         "init_lr": 0.01,
+        "if_unfrozen": {"epochs": 4},
     },
 }
 

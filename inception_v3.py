@@ -248,6 +248,8 @@ class InceptionV3(Network):
             return super().build(prepared, mode)
 
     def body(self, images: tf.Tensor, mode: Mode) -> EndPoints:
+        if self.last_end_point:
+            return _body(images, self._layers(mode), self.last_end_point)
         end_points = _body(images, self._layers(mode))
         return end_points | {"AvgPool_1a": _pool(end_points["Mixed_7c"])}
 
@@ -257,6 +259,11 @@ class InceptionV3(Network):
     def auxiliary_head(self, end_points: EndPoints, mode: Mode) -> tf.Tensor:
         logits = _auxiliary_head(end_points["Mixed_6e"], self._layers(mode), self.num_classes)
         return tf.squeeze(logits, [1, 2])
+
+    def end_points_by_grid(self, end_points: EndPoints) -> list[list[str]]:
+        return super().end_points_by_grid(
+            {name: end_points[name] for name in _BLOCKS if name in end_points}
+        )
 
     def _layers(self, mode: Mode) -> _Layers:
         return _Layers(mode, self.depth_multiplier, torchvision=self.torchvision)

@@ -134,6 +134,8 @@ class ResNet(Network):
                 with tf.variable_scope(name):
                     net = end_points[name] = self.block(net, channels, name == "conv1_0")
                     activation_summary(net)
+                if name == self.last_end_point:
+                    return end_points
 
         with tf.variable_scope("fc"):
             end_points["fc"] = tf.reduce_mean(tf.cast(_bn_relu(net), tf.float32), [1, 2])

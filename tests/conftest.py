@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from absl.testing import flagsaver
 from helpers import INCEPTION, NO_RESNET, TINY, Result, arguments, working_in
+from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
 import cifar10_train
@@ -33,6 +34,8 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own folder and flags, and cannot start a real download of CIFAR."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TF_CONFIG", raising=False)
+    monkeypatch.setenv("HF_HOME", HF_HOME)  # It would follow the next one.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setattr(cifar, "MIRROR_URL", "unreachable://")
     monkeypatch.setattr(plots, "curves", lambda rows, title: b"")  # A third of a tiny run's time.
     saved = flagsaver.save_flag_values(FLAGS)

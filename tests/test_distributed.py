@@ -37,9 +37,9 @@ DUMPING = """
 import sys, numpy, cifar10_train as c
 loop = c.Train._loop
 def dumping(self, *arguments):
-    last = loop(self, *arguments)
+    last, score = loop(self, *arguments)
     numpy.savez("variables.npz", **last.weights, **last.state)
-    return last
+    return last, score
 c.Train._loop = dumping
 sys.exit(c.main())
 """

@@ -32,7 +32,7 @@ def test_links_and_flags_in_the_docs_exist(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     for line in re.findall(r"cifar10_train\.py(.*)", text.replace("\\\n", "")):
-        assert set(re.findall(r" --(\w+)", line)) <= {*FLAGS, "help", "cutout_size"}, line
+        assert set(re.findall(r" --(\w+)", line)) <= {*FLAGS, "help", "brightness"}, line
 
 
 def test_the_notebook_example_runs_twice_in_one_process():

@@ -100,10 +100,9 @@ def test_a_renamed_finetune_freezes_the_body_and_runs_its_own_epochs_on_photos(
     project.edit("hyper_parameters.py", '"epochs": 20', '"epochs": 6')
     project.run(recipe="tune", init_from=trained, dataset="folder", data_dir=make_photos("photos"))
     before, after = arrays_of(trained), arrays_of("logs_test_110")
-    changed = {
-        k for k in description_of(trained)["weights"] if not np.array_equal(before[k], after[k])
-    }
-    assert changed == {"fc/fc_weights", "fc/fc_bias"} and after["Variable"] == 6 * 16 / 32
+    body = description_of(trained)["weights"].keys() & after.keys()
+    assert body and all(np.array_equal(before[name], after[name]) for name in body)
+    assert after["Variable"] == 6 * 16 / 32
 
 
 def test_decay_steps_that_are_set_with_the_epochs_stay_where_they_are(project):
@@ -223,14 +222,14 @@ Showing().train()
 
 def test_what_cifar10_input_shows_is_what_every_recipe_trains_on(project, make_photos):
     project.train(**TOY, version="before")
-    subprocess.run(["git", "apply", "examples/cutout.diff"], check=True)
-    project.edit("cifar10_input.py", "cutout_size] = 0", "cutout_size] = 300")
+    subprocess.run(["git", "apply", "examples/brightness.diff"], check=True)
+    project.edit("cifar10_input.py", "[i] += np.random", "[i, 0, 0] = 300 + 0 * np.random")
     project.edit("cifar10_input.py", "np.flip(image, axis) if", "image - 1000 if")
     Path("show.py").write_text(SHOW_BATCHES)
     project.assert_resumes_exactly(**TOY, script="show.py")
     project.train(script="show.py", version="fast", recipe="fast", small_images="")
     project.train(
-        **TOY, script="show.py", version="own", dataset="folder", data_dir=make_photos("photos")
+        **TOY, script="show.py", version="own", augment="flip", data_dir=make_photos("photos")
     )
     for name in ("a", "fast", "own"):
         images = np.load(f"{name}.npy").reshape(8, -1)
@@ -313,4 +312,4 @@ def test_the_page_shows_the_examples_and_its_commands_run(project):
         assert re.search("Final test error|top-1 error|Wrote mine", result.out)
     assert "conv1_0/excite/fc_weights" in arrays_of("logs_se")
     assert "conv0/conv/Adam" in arrays_of("logs_adam") and settings_of("paper")["padding_size"] == 4
-    assert settings_of("cutout")["cutout_size"] == 12
+    assert settings_of("bright")["brightness"] == 30

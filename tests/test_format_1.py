@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ROOT, arrays_of, description_of, events_of
+from PIL import Image
 
 import hyper_parameters
 
@@ -61,7 +62,7 @@ def test_the_same_command_ends_where_that_release_would_have_whatever_the_defaul
 @pytest.mark.parametrize("name", ["classic", "fast", "photos"])
 def test_a_new_run_gets_the_weights_that_it_got_then(command, name):
     shutil.rmtree(f"logs_{name}")
-    command(*COMMANDS[name].split(), version=name)
+    command(*COMMANDS[name].split(), version=name, augment="crop,flip")
     assert_ends_as_it_would_have(name)
 
 
@@ -81,6 +82,17 @@ def test_its_private_part_moves_out_and_a_changed_flag_is_still_refused(command)
     command(*words)
     assert "0.png" not in json.dumps(description_of("logs_photos"))
     assert "disc/0.png" in Path("logs_photos/private.json").read_text()
+
+
+def test_it_keeps_its_crop_and_knows_its_photos_after_they_are_saved_again(command):
+    command(*COMMANDS["photos"].split(), version="photos")
+    assert description_of("logs_photos")["crop_fraction"] == 0.875
+    for path in Path("photos").glob("*/*.png"):
+        Image.open(path).save(path, compress_level=0)
+    scores = command(
+        "eval", "--json", test_ckpt_path="logs_photos/model.ckpt-2", data_dir="photos"
+    ).json
+    assert (scores["split"], scores["images"]) == ("validation", 2)
 
 
 def test_is_use_ckpt_continues_it_and_extends_it(command):

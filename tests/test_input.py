@@ -160,6 +160,15 @@ def test_a_missing_or_truncated_file_is_named(command):
     assert "data_batch_1.bin is truncated" in command(data_dir=".", status=1).err
 
 
+@pytest.mark.parametrize("shape", [(32, 32, 3), (3, 32, 32)])
+@pytest.mark.parametrize("relabel", [list, lambda labels: labels[:, None], np.float32])
+def test_a_batch_that_was_pickled_again_keeps_its_images(shape, relabel):
+    images, labels = write_cifar_pickles(".")["test_batch"]
+    stored = images if shape[0] == 32 else images.transpose(0, 3, 1, 2)
+    Path("batch").write_bytes(pickle.dumps({b"data": stored, b"labels": relabel(labels)}))
+    np.testing.assert_equal(cifar10_input.read_in_all_images(["batch"], False), (images, labels))
+
+
 def test_a_pickle_cannot_run_code():
     class MakesAFolder:
         def __reduce__(self):

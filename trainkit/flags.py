@@ -33,6 +33,16 @@ class OneOf:
         return name in (self.table() if callable(self.table) else self.table)
 
 
+class SomeOf(OneOf):
+    @property
+    def text(self) -> str:
+        return "none, or a list from" + super().text.removeprefix("one of")
+
+    def allows(self, name: str) -> bool:
+        names = name.split(",")
+        return name == "none" or (all(map(super().allows, names)) and len(set(names)) == len(names))
+
+
 def between(low: float, high: float) -> Limit:
     return Limit(f"between {low} and {high}", lambda value: low <= value <= high)
 

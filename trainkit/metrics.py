@@ -8,7 +8,20 @@ import numpy as np
 class Score(NamedTuple):
     loss: float
     error: float
+    balanced_error: float
     is_full: bool  # Whether every image was scored.
+
+
+def balanced_error(wrong: np.ndarray, labels: np.ndarray) -> float:
+    """The mean of the classes' errors, so that a rare class counts as much as a common one."""
+    counts = np.bincount(labels)
+    return float(np.mean(np.bincount(labels, wrong)[counts > 0] / counts[counts > 0]))
+
+
+def commonest_class(labels: np.ndarray) -> tuple[int, float]:
+    """That class, and the error of always guessing it."""
+    counts = np.bincount(labels)
+    return int(counts.argmax()), float(1 - counts.max() / len(labels))
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

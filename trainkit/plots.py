@@ -115,3 +115,21 @@ def mistakes(
         said = f"said {_literal(predicted, 14)} ({probability:.0%})"
         axes.set_title(f"is {_literal(true, 22)}\n{said}", size=9)
     return _png(figure)
+
+
+@_matplotlib()
+def sheet(rows: Sequence[tuple[str, Sequence[tuple[np.ndarray, str]]]], title: str) -> bytes:
+    """Each row has a name, and images with their captions."""
+    columns = max(4, *(len(cells) for _, cells in rows))
+    has_captions = any(caption for _, cells in rows for _, caption in cells)
+    figure = _figure(1.2 * columns + 1.6, (1.2 + 0.3 * has_captions) * len(rows) + 0.6, title)
+    grid = figure.subplots(len(rows), columns, squeeze=False)
+    for axes in grid.ravel():
+        axes.set(xticks=[], yticks=[], frame_on=False)
+    for row, (name, cells) in zip(grid, rows, strict=True):
+        wrapped = "\n".join(textwrap.wrap(name[:100], 18))
+        row[0].set_ylabel(_literal(wrapped), rotation=0, ha="right", va="center", size=9)
+        for axes, (image, caption) in zip(row, cells, strict=False):
+            axes.imshow(image)
+            axes.set_xlabel("\n".join(_literal(line, 22) for line in caption.splitlines()), size=7)
+    return _png(figure)

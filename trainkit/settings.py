@@ -4,12 +4,13 @@ import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hyper_parameters import FLAGS, MODEL_DEFAULTS, PHOTO_DEFAULTS, RECIPES, Settings
+from trainkit.data.sources import with_kind
 from trainkit.errors import UserError
 from trainkit.flags import COUNT, PATH
 from trainkit.nn.network import is_users, look_up
@@ -18,11 +19,16 @@ from trainkit.training.schedules import rate_depends_on
 Values = Mapping[str, Any]
 
 _DECAY_STEPS = ("decay_step0", "decay_step1")
+_AUGMENTING = ("augment", "padding_size", "augmentation", "small_images")
 _LENGTHS = {"epochs", "train_steps"}
 _NETWORK_SIZES = {
     "num_residual_blocks": "the ResNet's",
     "width": "the ResNet's",
     "depth_multiplier": "Inception's",
+}
+_CONDITIONS: dict[str, Callable[[Values], bool]] = {
+    "on_photos": lambda values: values["dataset"] == "folder",
+    "if_unfrozen": lambda values: bool(values["unfreeze_from"]),
 }
 # A flag of one command, and the flag that does its job in the others.
 _COUNTERPARTS = {
@@ -36,10 +42,10 @@ _COUNTERPARTS = {
 
 
 def for_use(command: str, typed: Values, assigned: Values) -> Settings:
-    """The settings of eval, predict or export. What is left, the checkpoint decides."""
-    values = _checked({**assigned, **typed}, command)
+    """The settings of a command other than train. What is left, the checkpoint decides."""
+    values = _checked(with_kind({**assigned, **typed}), command)
     # A script assigns these two for its training, and may then open another checkpoint.
-    given = assigned.keys() - {"model", "image_size"} | typed.keys()
+    given = values.keys() - {"model", "image_size"} | typed.keys()
     return Settings(**_defaults(command) | values, given=given)
 
 
@@ -82,23 +88,24 @@ def resolve(flags: Values, kept: Sequence[Values] = (), repeated: Values | None 
 def _tables(defaults: Values, later: Values) -> list[Values]:
     """What the data, the model and the recipe change, in that order."""
     name = later.get("recipe", defaults["recipe"])
-    recipe, recipe_on_photos = _table(RECIPES[name], f"the recipe {name}")
-    chosen = _merged(defaults, recipe, later)
-    model, model_on_photos = _table(MODEL_DEFAULTS.get(chosen["model"], {}), "MODEL_DEFAULTS")
-    tables = [model, recipe]
-    if chosen["dataset"] == "folder":
-        photos = _checked(PHOTO_DEFAULTS, "train", "PHOTO_DEFAULTS")
-        tables = [photos, model, model_on_photos, recipe, recipe_on_photos]
+    recipe = _table(RECIPES[name], f"the recipe {name}")
+    chosen = _merged(defaults, recipe[""], later)
+    model = _table(MODEL_DEFAULTS.get(chosen["model"], {}), "MODEL_DEFAULTS")
+    photos = {"on_photos": _checked(PHOTO_DEFAULTS, "train", "PHOTO_DEFAULTS")}
+    holding = ["", *(condition for condition, holds in _CONDITIONS.items() if holds(chosen))]
+    tables = [table[key] for table in (photos, model, recipe) for key in holding if key in table]
     network = look_up(chosen["model"], _merged(defaults, *tables, later)["variant"])
     own = {name: value for name, value in network.own_defaults().items() if name in defaults}
     return [_checked(own, "train", network.__name__), *tables]
 
 
-def _table(table: Values, origin: str) -> tuple[Values, Values]:
-    always = {name: value for name, value in table.items() if name != "on_photos"}
+def _table(table: Values, origin: str) -> dict[str, Values]:
+    """Its values by their condition. Those under "" always apply."""
     if "recipe" in table:
         raise UserError(f"In {origin}: to build on another, write **RECIPES['name'] in its place.")
-    return _checked(always, "train", origin), _checked(table.get("on_photos", {}), "train", origin)
+    parts = {"": {name: value for name, value in table.items() if name not in _CONDITIONS}}
+    parts |= {condition: table[condition] for condition in _CONDITIONS if condition in table}
+    return {condition: _checked(values, "train", origin) for condition, values in parts.items()}
 
 
 def _merged(*layers: Values) -> dict[str, Any]:
@@ -196,9 +203,19 @@ def why_unused(settings: Settings, name: str) -> str | None:
     if name == "validation_size" and on_photos:
         return "a folder validates on its val/ folder, or else on a fifth of each class"
     if name == "padding_size" and on_photos:
-        return "photos get random resized crops"
-    if name in ("padding_size", "augmentation", "small_images") and trains_head_only(settings):
+        return "photos are not padded"
+    if name in _AUGMENTING and trains_head_only(settings):
         return "a frozen body sees each image once, as it is, unless you add --unfreeze_from"
+    if name == "padding_size" and "crop" not in settings.augment:
+        return "--augment has no crop"
+    if (
+        name == "augmentation"
+        and "flip" not in settings.augment
+        and why_unused(settings, "padding_size")
+    ):
+        return "--augment has no flip"
+    if name == "cache_gb" and not settings.freeze_body:
+        return "only a frozen body has features to keep"
     return None
 
 

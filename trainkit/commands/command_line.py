@@ -17,6 +17,7 @@ from trainkit.errors import UserError, WorkerLost
 from trainkit.flags import Flag, Flags, OneOf
 from trainkit.runs.signals import Stopped
 from trainkit.runtime import tf
+from trainkit.tables import csv_lines
 
 # What each does, and the flags of its examples.
 COMMANDS = {
@@ -24,7 +25,11 @@ COMMANDS = {
         "Train into logs_<version>/, or continue that run. The default.",
         "--version=test_110",
         "--recipe=fast --version=fast",
-        "--recipe=finetune --dataset=folder --data_dir=photos --version=mine",
+        "--recipe=finetune --data_dir=photos --version=mine",
+    ),
+    "check": (
+        "Show how your data is read, and what is wrong.",
+        "--data_dir=photos --output=report",
     ),
     "eval": ("Score a checkpoint on every test image.", "--version=fast --output=report"),
     "predict": (
@@ -83,17 +88,23 @@ def _output(arguments: Sequence[str], train: Callable[..., Any]) -> Iterable[str
         return _help([word for word in arguments if word in COMMANDS][:1] or list(COMMANDS))
     command, paths, typed = _parse(arguments)
     # Here, because NumPy alone would double the time of --help.
-    from trainkit.commands import evaluate, export, predict
+    from trainkit.commands import check, evaluate, export, predict
     from trainkit.settings import for_use
 
     if command == "train":
         return list(train(**FLAGS.assigned(command) | typed).lines)
     settings = for_use(command, typed, FLAGS.assigned(command))
+    if command == "check":
+        return check.check(settings)
     if command == "eval":
         return evaluate.evaluate(settings).lines(as_json=settings.json)
     if command == "predict":
         rows = predict.predict(settings, paths or [hyper_parameters.test_dir])
-        return (predict.json_lines if settings.json else predict.csv_lines)(rows)
+        return (
+            predict.json_lines(rows)
+            if settings.json
+            else csv_lines(predict.Prediction._fields, rows)
+        )
     return export.export(settings).lines()
 
 

@@ -36,6 +36,7 @@ class ScoredImages(NamedTuple):
 class Evaluation(NamedTuple):
     heading: str
     scores: dict[str, Any]
+    is_own_data: bool
 
     def lines(self, *, as_json: bool) -> list[str]:
         scores = self.scores
@@ -43,13 +44,18 @@ class Evaluation(NamedTuple):
             return json.dumps(scores, indent=2).split("\n")
         ways = [f", with --{way}" for way in ("tta", "batch_statistics") if scores["settings"][way]]
         per_class = {printable(name): error for name, error in scores["per_class_error"].items()}
-        width = max(12, *map(len, per_class))
+        width = max(15 if self.is_own_data else 12, *map(len, per_class))
+        beside = [
+            f"{'balanced error':{width}} {scores['balanced_error']:8.2%}",
+            f"{'commonest class':{width}} {scores['commonest_class_error']:8.2%}",
+        ]
         return [
             f"{self.heading}: {scores['images']:,} images ({scores['split']}){''.join(ways)}",
             f"Checkpoint: {scores['checkpoint']}",
             "",
             f"{'top-1 error':{width}} {scores['top1_error']:8.2%}",
             f"{'top-5 error':{width}} {scores['top5_error']:8.2%}",
+            *beside * self.is_own_data,
             f"{'loss':{width}} {scores['loss']:8.4f}",
             "",
             f"{'class':{width}} {'error':>8}",
@@ -60,6 +66,8 @@ class Evaluation(NamedTuple):
 def evaluate(settings: Settings) -> Evaluation:
     checkpoint = load_for_use(settings)
     data = _images_to_score(settings, checkpoint)
+    if settings.tta and not checkpoint.description.was_mirrored():
+        note("Training did not mirror its images, so --tta only shifts them.")
     with open_for_use(checkpoint, settings) as classifier:
         if settings.output:
             Path(settings.output).mkdir(parents=True, exist_ok=True)
@@ -75,7 +83,9 @@ def evaluate(settings: Settings) -> Evaluation:
     heading = f"{classifier.network.title} on {data.title}"
     if settings.output:
         _draw(Path(settings.output), verdicts, data, heading)
-    return Evaluation(heading, _scores(verdicts, data, checkpoint, settings))
+    return Evaluation(
+        heading, _scores(verdicts, data, checkpoint, settings), isinstance(data.images, Photos)
+    )
 
 
 def _images_to_score(settings: Settings, checkpoint: Checkpoint) -> ScoredImages:
@@ -96,11 +106,11 @@ def _images_to_score(settings: Settings, checkpoint: Checkpoint) -> ScoredImages
     if dataset != "folder" and model.input_size != 32:
         raise UserError(f"This model takes photos of {model.input_size} px. Use --dataset=folder.")
 
-    data = sources.load(dataclasses.replace(settings, validation_size=0), model.split, scoring=True)
+    data = sources.load(
+        dataclasses.replace(settings, validation_size=0), checkpoint.seen(), scoring=True
+    )
     split = "test" if "test" in data.parts else next(iter(data.parts))
-    if isinstance(images := data.parts[split], Photos):
-        images = dataclasses.replace(images, crop_fraction=model.crop_fraction)
-    names = model.class_names
+    images, names = data.parts[split], model.class_names
     if names == foreign.placeholder_names(len(data.class_names)) and set(names) != set(
         data.class_names
     ):
@@ -125,6 +135,8 @@ def _scores(
         "top1_error": float(wrong.mean()),
         "top5_error": float(np.mean(verdicts["rank"] > 5)),
         "loss": float(verdicts["loss"].mean()),
+        "balanced_error": metrics.balanced_error(wrong, data.labels),
+        "commonest_class_error": metrics.commonest_class(data.labels)[1],
         "images": len(wrong),
         "per_class_error": {
             data.class_names[label]: float(mistakes[label] / counts[label])

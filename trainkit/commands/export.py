@@ -32,6 +32,8 @@ class Exported(NamedTuple):
         return [
             f"Wrote {self.path}: {self.description.network().title}.",
             f"Input  images: uint8 [batch, {size}, {size}, 3], RGB",
+            *[f"       {self.description.fit().describe()}."]
+            * (size != 32 or not self.description.crop_fraction),
             f"Output probabilities: float32 [batch, {len(self.description.class_names)}]",
         ]
 

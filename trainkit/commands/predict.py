@@ -1,26 +1,22 @@
 """The predict command."""
 
-import csv
-import io
 import itertools
 import json
 import os
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hyper_parameters import Settings
 from trainkit import metrics
-from trainkit.console import note, printable
-from trainkit.data import images
+from trainkit.console import note
+from trainkit.data import images, tree
 from trainkit.data.batches import prefetched
 from trainkit.errors import UserError
 from trainkit.model.classifier import Classifier, load_for_use, open_for_use
-from trainkit.runs.checkpoint import Description
 
 Decoded = tuple[Path, np.ndarray] | UserError
 
@@ -41,18 +37,18 @@ def predict(settings: Settings, paths: Sequence[str]) -> Iterator[Prediction]:
 
 def _files(paths: Sequence[str]) -> Iterator[Path | UserError]:
     for path in map(Path, paths):
-        files = images.find_images(path) if os.path.isdir(path) else iter([path])
+        files = tree.find_images(path) if os.path.isdir(path) else iter([path])
         yield next(files, UserError(f"{path}: it holds no images."))
         yield from files
 
 
-def _decode(net: Description, file: Path | UserError) -> Decoded:
+def _decode(fit: images.Fit, file: Path | UserError) -> Decoded:
     if isinstance(file, UserError):
         return file
     try:
-        return file, images.centre_crop(file, net.input_size, net.crop_fraction)
+        return file, fit.plain(file)
     except UserError as error:
-        return UserError(str(error))  # Without the traceback, which would keep pixels alive.
+        return error
 
 
 def _classify(
@@ -61,7 +57,7 @@ def _classify(
     net, problems = classifier.description, 0
     chunks = iter(lambda: list(itertools.islice(files, settings.test_batch_size)), [])
     with classifier:
-        for chunk in prefetched(partial(images.in_parallel, partial(_decode, net)), chunks):
+        for chunk in prefetched(partial(images.in_parallel, partial(_decode, net.fit())), chunks):
             for problem in (item for item in chunk if isinstance(item, UserError)):
                 note(f"Cannot read {problem}")
                 problems += 1
@@ -74,30 +70,6 @@ def _classify(
                     yield Prediction(str(path), net.class_names[k], round(float(answer[k]), 6))
     if problems:
         raise UserError(f"{problems:,} of the inputs could not be classified. See above.")
-
-
-def _looks_like_formula(text: str) -> bool:
-    """Spreadsheets take the full-width forms of these signs for the signs."""
-    return unicodedata.normalize("NFKC", text).lstrip(' "').startswith(("=", "+", "-", "@"))
-
-
-def _cell(text: str) -> str:
-    """Quoted for semicolons too: where the comma is the decimal sign, they part the cells."""
-    line = io.StringIO()
-    quoting: Any = csv.QUOTE_ALL if ";" in text else csv.QUOTE_MINIMAL
-    csv.writer(line, lineterminator="", quoting=quoting).writerow([text])
-    return line.getvalue()
-
-
-def csv_lines(rows: Iterable[Prediction]) -> Iterator[str]:
-    yield ",".join(Prediction._fields)
-    for row in rows:
-        # A spreadsheet would run these cells. With "./" the path still opens its file.
-        path = "./" * _looks_like_formula(row.path) + printable(row.path)
-        # One that parts at semicolons heeds quotes only in the first column.
-        pieces = printable(row.label).split(";")
-        label = ";".join("'" * _looks_like_formula(piece) + piece for piece in pieces)
-        yield f"{_cell(path)},{_cell(label)},{row.probability:.6f}"
 
 
 def json_lines(rows: Iterable[Prediction]) -> Iterator[str]:

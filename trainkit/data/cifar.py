@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import pickle
+import re
 import sys
 import tarfile
 import zlib
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkit.console import note
+from trainkit.console import listing, note
 from trainkit.errors import UserError
 from trainkit.files import write_atomically
 
@@ -84,17 +85,38 @@ CIFAR100 = Cifar(
 )
 
 
-def locate(cifar: Cifar, data_dir: str) -> Path:
-    """Returns the folder of batch files, or the archive. Downloads that if there is neither."""
-    root = Path(data_dir).expanduser()
+BY_NAME = {"cifar10": CIFAR10, "cifar100": CIFAR100}
+
+
+def find(cifar: Cifar, root: Path) -> Path | None:
+    """Returns the folder of batch files, or the archive."""
     archives = [root / cifar.archive, root / cifar.archive.replace("python", "binary")]
-    archive = next((path for path in (root, *archives) if path.is_file()), None)
+    is_named_so = root.suffix in (".gz", ".tgz", ".tar") and ("100" in root.name) == (
+        "100" in cifar.title
+    )
+    archive = next((path for path in [root] * is_named_so + archives if path.is_file()), None)
     for folder in (root / cifar.binary_folder, root / cifar.python_folder, root):
         present = [_batch_file(folder, name).is_file() for name in cifar.files]
         # An archive that somebody began to unpack is still whole.
         if all(present) or (any(present) and not archive):
             return folder
-    return archive or _download(cifar, root)
+    return archive
+
+
+def locate(cifar: Cifar, data_dir: str) -> Path:
+    """Like find. If there is nothing, it downloads the archive, but never among other files."""
+    root = Path(data_dir).expanduser()
+    if found := root if root.is_file() else find(cifar, root):
+        return found
+    ours = r"\..*|cifar-100?-.*|tmp\w{8}|Thumbs.db|desktop.ini"  # An unfinished download is tmp...
+    entries = sorted(os.listdir(root)) if root.exists() else []
+    if others := [name for name in entries if not re.fullmatch(ours, name)]:
+        raise UserError(
+            f"{root} holds no {cifar.title}, but other things ({listing(others, 3)}), so nothing "
+            f"is downloaded there. For {cifar.title}, give a new folder as --data_dir. For your "
+            "own images, give --dataset=folder."
+        )
+    return _download(cifar, root)
 
 
 def _batch_file(folder: Path, name: str) -> Path:
@@ -172,7 +194,8 @@ def _archive_members(cifar: Cifar, path: Path) -> Iterator[tuple[str, bytes]]:
                     yield name, file.read()
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(
-            f"{path} is damaged, or is no {cifar.title} archive. Remove it to download it again."
+            f"{path} is damaged, or is no {cifar.title} archive. To download one, give a new "
+            "folder as --data_dir."
         ) from error
     if missing:
         raise UserError(f"{path} lacks {cifar.title}'s {', '.join(sorted(missing))}.")
@@ -191,14 +214,21 @@ def _parse(cifar: Cifar, path: Path, content: bytes) -> LabelledImages:
             batch = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
             batch = {k.decode() if isinstance(k, bytes) else k: v for k, v in batch.items()}
             pixels, labels = np.asarray(batch["data"]), np.asarray(batch[cifar.label_key])
-        if pixels.dtype != np.uint8 or not 0 <= labels.min() <= labels.max() < len(
-            cifar.class_names
-        ):
+        labels = labels.reshape(len(pixels))
+        if pixels.dtype != np.uint8 or not np.isin(labels, range(len(cifar.class_names))).all():
             raise ValueError("its pixels or labels are out of range")
-        images = pixels.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1)
+        images = _as_nhwc(pixels)
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(f"{path} is truncated, or is no {cifar.title} batch: {error}.") from error
     return np.ascontiguousarray(images), labels.astype(np.int32)
+
+
+def _as_nhwc(pixels: np.ndarray) -> np.ndarray:
+    if pixels.shape[1:] == (32, 32, 3):
+        return pixels
+    if pixels.shape[1:] not in ((_PIXELS,), (3, 32, 32), (3, 32 * 32)):
+        raise ValueError(f"its pixels have the shape {list(pixels.shape)}")
+    return pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -210,6 +240,7 @@ class _ArrayUnpickler(pickle.Unpickler):
             ("numpy", "ndarray"),
             ("numpy", "dtype"),
             ("numpy._core.multiarray", "_reconstruct"),
+            ("numpy._core.multiarray", "scalar"),
             ("numpy._core.numeric", "_frombuffer"),
             ("_codecs", "encode"),
         }

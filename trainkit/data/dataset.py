@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 
 Split = Mapping[str, list[str]]  # The digests of the photos in "train", "validation" and "test".
+Files = dict[str, dict[str, str]]  # For each of those parts, each file's name and digest.
+Looks = dict[str, list[str]]  # For each digest: its class, its look, and its group in a table.
 
 
 class Images(Protocol):
@@ -27,15 +29,29 @@ class InMemory:
 
 
 @dataclasses.dataclass(frozen=True)
+class Seen:
+    """What a model's weights have had to do with photos. A new network has seen nothing."""
+
+    split: Split = dataclasses.field(default_factory=dict)
+    photos: Files = dataclasses.field(default_factory=dict)
+    looks: Looks = dataclasses.field(default_factory=dict)
+    class_names: tuple[str, ...] = ()
+    fingerprint: str = ""
+    crop_fraction: float | None = None
+    white_level: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     title: str
     class_names: tuple[str, ...]
     parts: Mapping[str, Images]  # "train", and "validation" or "test" or both.
     fingerprint: str = ""  # Changes when an image or a label does.
     input_size: int = 32
-    crop_fraction: float = 1.0  # The part of a photo's short side that evaluation keeps.
-    # For each part of a folder, the digest of each file.
-    photos: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    crop_fraction: float | None = 1.0  # See images.Fit for these two.
+    white_level: float = 0
+    photos: Files = dataclasses.field(default_factory=dict)
+    looks: Looks = dataclasses.field(default_factory=dict)
 
     @property
     def train(self) -> Images:
@@ -50,7 +66,22 @@ class Dataset:
     def validation(self) -> Images:
         return self.parts[self.validation_name]
 
+    def counts(self) -> dict[str, list[int]]:
+        """For each part, the images of each class."""
+        return {
+            name: np.bincount(part.labels, minlength=len(self.class_names)).tolist()
+            for name, part in self.parts.items()
+        }
 
-def split_of(photos: Mapping[str, Mapping[str, str]]) -> Split:
-    """Without the files' names."""
-    return {part: sorted(files.values()) for part, files in photos.items()}
+    def class_weights(self) -> np.ndarray:
+        """With these, every class counts alike in training. Their mean over the images is 1."""
+        counts = np.array(self.counts()["train"])
+        return np.asarray(counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1))
+
+
+def split_of(photos: Files, earlier: Split) -> Split:
+    """Without the files' names. What the weights were trained on before stays in "train"."""
+    split = {part: sorted(files.values()) for part, files in photos.items()}
+    if gone := set(earlier.get("train", ())).difference(split.get("train", ())):
+        split["train"] = [*split.get("train", ()), *sorted(gone)]
+    return split

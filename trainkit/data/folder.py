@@ -1,199 +1,199 @@
-"""Your own photos, one folder a class. They stay on disk, and are decoded a batch at a time."""
+"""Your own images. They stay where they are, and are decoded a batch at a time."""
 
 import dataclasses
-import hashlib
 import json
-import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from trainkit.console import listing, note, progress
-from trainkit.data import images
-from trainkit.data.dataset import Dataset, Split
+from trainkit.console import listing, note
+from trainkit.data import decoding, findings, images, layout, levels, names, split, survey
+from trainkit.data.dataset import Dataset, Seen
+from trainkit.data.findings import Finding
+from trainkit.data.images import Crop, Fit
+from trainkit.data.names import TEST, TRAIN, VALIDATION, Entry
+from trainkit.data.survey import Photo
+from trainkit.data.tree import Source
 from trainkit.errors import UserError
 
-CROP_FRACTION = 0.875
-_HELD_OUT = 0.2
-_PARTS = {"train": "train", "val": "validation", "valid": "validation",
-          "validation": "validation", "test": "test"}  # fmt: skip
-
-
-class Photo(NamedTuple):
-    path: Path
-    class_name: str
-    digest: str
+_CLASSES_LISTED = 30
 
 
 @dataclasses.dataclass(frozen=True)
 class Photos:
-    paths: Sequence[Path]
+    paths: Sequence[Source]
     labels: np.ndarray
-    size: int
-    crop_fraction: float = CROP_FRACTION
+    fit: Fit
+    digests: Sequence[str]
+    families: np.ndarray  # Copies of a photo share a number.
 
     def plain(self, indices: np.ndarray) -> np.ndarray:
-        def load(index: int) -> np.ndarray:
-            return images.centre_crop(self.paths[index], self.size, self.crop_fraction)
+        return np.stack(images.in_parallel(self.fit.plain, [self.paths[i] for i in indices]))
 
-        return np.stack(images.in_parallel(load, indices))
-
-    def cropped(self, indices: np.ndarray, crops: Sequence[images.Crop]) -> np.ndarray:
+    def cropped(self, indices: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
         def load(row: int) -> np.ndarray:
-            return images.cropped(self.paths[indices[row]], self.size, crops[row])
+            return self.fit.cropped(self.paths[indices[row]], crops[row])
 
         return np.stack(images.in_parallel(load, range(len(indices))))
 
 
-def load(data_dir: str, size: int, earlier: Split) -> Dataset:
-    """Reads a folder for training. Photos that are in `earlier` stay on their side of the split."""
-    root = Path(data_dir).expanduser()
-    parts = {name: _scan(folder) for name, folder in _part_folders(root).items()}
-    if "train" not in parts:
-        raise UserError(f"{root} has no train/ folder beside its validation or test folder.")
-    class_names = tuple(sorted({photo.class_name for photo in parts["train"]}))
-    if len(class_names) < 2:
+class Examined(NamedTuple):
+    dataset: Dataset
+    notes: list[str]
+    findings: list[Finding]
+    problems: list[str]  # Any of them stops training.
+
+    def lines(self, *, classes: int | None, examples: int) -> list[str]:
+        table = findings.class_table(self.dataset.class_names, self.dataset.counts(), classes)
+        found = (line for finding in self.findings for line in finding.lines(examples))
+        return [*self.notes, *table, *found]
+
+
+def load(data_dir: str, size: int, seen: Seen) -> Dataset:
+    """Reads images for training, and says how."""
+    examined = examine(data_dir, size, seen)
+    if examined.problems:
+        raise UserError("\n".join([*examined.notes, *examined.problems]))
+    note("\n".join(examined.lines(classes=_CLASSES_LISTED, examples=0)))
+    if examined.findings:
+        note("The check command names those files.")
+    return examined.dataset
+
+
+def examine(data_dir: str, size: int, seen: Seen) -> Examined:
+    entries, notes, as_numbers = layout.read(data_dir, seen.class_names)
+    if not (labels := {entry.class_name for entry in entries if entry.part == TRAIN}):
+        raise UserError(f"{data_dir} has no train/ part beside its validation or test part.")
+    if len(class_names := names.in_order(labels, as_numbers=as_numbers)) < 2:
+        raise UserError(f"{data_dir} holds one class only, {class_names[0]}. Training needs two.")
+    if stray := next((entry for entry in entries if entry.class_name not in labels), None):
         raise UserError(
-            f"{root} holds one class only, {class_names[0]}. Give each class a folder of its own."
+            f"{stray.source} is of the class {stray.class_name}, which training lacks. "
+            f"The classes are {listing(class_names, 10)}."
         )
-    if len(parts) == 1:
-        parts = _stratified_split(parts["train"], earlier)
-        if not parts["validation"]:
-            raise UserError(f"{root} has too few different photos to hold any out for validation.")
 
-    sets = {name: _photos(part, class_names, size) for name, part in parts.items()}
-    validation_name = "validation" if "validation" in sets else "test"
+    found = survey.survey(entries)
+    if not (photos := found.photos):
+        raise UserError(_unreadable(found.broken))
+    kin, problems = split.Kin(photos, seen), [_unreadable(found.broken)] * bool(found.broken)
+    if all(entry.part == TRAIN for entry in entries):
+        photos = kin.hold_out(photos)
+        notes.append("A fifth of each class is held out for validation, with copies on one side.")
     stored = {
-        name: {_normal(photo.path.relative_to(root).as_posix()): photo.digest for photo in part}
-        for name, part in parts.items()
+        part: {photo.name: photo.digest for photo in photos if photo.part == part}
+        for part in names.PARTS
     }
-    fingerprint = _digest(json.dumps([stored["train"], stored[validation_name]]).encode())
-    title = f"the photos in {root}"
-    return Dataset(title, class_names, sets, fingerprint, size, CROP_FRACTION, stored)
+    stored = {part: files for part, files in stored.items() if files}
+    scored = VALIDATION if VALIDATION in stored or TEST not in stored else TEST
+    fingerprint = decoding.digest(json.dumps([stored.get(TRAIN), stored.get(scored)]).encode())
 
-
-def load_for_scoring(data_dir: str, size: int, run: Split) -> Dataset:
-    """Reads only the part that eval scores. `run` is the model's split."""
-    folders = _part_folders(Path(data_dir).expanduser())
-    name: str = next(name for name in ("test", "validation", "train") if name in folders)
-    photos = _scan(folders[name])
-    if name == "train":
-        trained, held_out = set(run.get("train", ())), set(run.get("validation", ()))
-        present = {photo.digest for photo in photos}
-        # By content, so that the run's own folder is recognised after a move.
-        if 2 * len(present & trained) > len(trained) and present & held_out:
-            name, photos = "validation", [photo for photo in photos if photo.digest in held_out]
+    is_out = [leak and p.part != TRAIN for p, leak in zip(photos, kin.leaked(photos), strict=True)]
+    used = [photo for photo, out in zip(photos, is_out, strict=True) if not out]
+    if scored not in stored:
+        problems.append(f"{data_dir} has too few different photos to hold any out for validation.")
+    elif not any(photo.part == scored for photo in used):
+        if fingerprint == seen.fingerprint:  # A run of format 1, which must be able to go on.
+            notes.append(f"Every {scored} image is trained on too, so the score means nothing.")
+            used, is_out = photos, [False] * len(photos)
         else:
-            name = "all"
-    class_names = tuple(sorted({photo.class_name for photo in photos}))
-    parts = {name: _photos(photos, class_names, size)}
+            problems.append(_nothing_to_score(len(stored[scored]), scored))
+
+    white = seen.white_level or findings.white_level(photos)
+    fit = Fit(size, seen.crop_fraction, white, set(levels.ALL))  # The notes tell of them.
+    parts = {part: [photo for photo in used if photo.part == part] for part in stored}
+    dataset = Dataset(
+        f"the photos in {data_dir}",
+        class_names,
+        {part: _photos(some, class_names, fit, kin) for part, some in parts.items() if some},
+        fingerprint,
+        size,
+        fit.crop_fraction,
+        white,
+        stored,
+        {**seen.looks, **split.looks_to_store(photos)},
+    )
+    notes += [f"{fit.describe()}.", *findings.remarks(photos, kin, white)]
+    left_out = [photo for photo, out in zip(photos, is_out, strict=True) if out]
+    return Examined(dataset, notes, findings.of(found, kin, left_out), problems)
+
+
+def load_for_scoring(data_dir: str, size: int, seen: Seen) -> Dataset:
+    """Reads only the part that eval scores, without what the model was trained on."""
+    entries, notes, as_numbers = layout.read(data_dir, seen.class_names)
+    part = max((entry.part for entry in entries), key=names.PARTS.index)
+    found = survey.survey([entry for entry in entries if entry.part == part])
+    if found.broken:
+        raise UserError(_unreadable(found.broken))
+    kin, photos = split.Kin(found.photos, seen), found.photos
+    if part == TRAIN:  # There are no parts, so this may be the folder that the run split itself.
+        sides = kin.sides(photos)
+        trained = len(seen.photos.get(TRAIN) or seen.split.get(TRAIN, ()))
+        if 2 * sides.count(TRAIN) > trained and VALIDATION in sides:
+            part, photos = (
+                VALIDATION,
+                [p for p, s in zip(photos, sides, strict=True) if s == VALIDATION],
+            )
+            notes.append(
+                f"This is the run's own data, so its {len(photos):,} held-out images count."
+            )
+        elif set(sides) == {TRAIN}:
+            notes.append("The model was trained on all of these, so the score flatters it.")
+        else:
+            part = "all"
+    photos = [photo._replace(part=part) for photo in photos]
+    is_out = [leak and part != TRAIN for leak in kin.leaked(photos)]
+    if all(is_out):
+        raise UserError(_nothing_to_score(len(photos), part))
+    left_out = [photo for photo, out in zip(photos, is_out, strict=True) if out]
+    photos = [photo for photo, out in zip(photos, is_out, strict=True) if not out]
+    masks = findings.of(survey.Survey([], found.masks, {}), kin, left_out)
+    note("\n".join([*notes, *(line for finding in masks for line in finding.lines(0))]))
+
+    class_names = names.in_order((photo.class_name for photo in photos), as_numbers=as_numbers)
+    parts = {
+        part: _photos(photos, class_names, Fit(size, seen.crop_fraction, seen.white_level), kin)
+    }
     return Dataset(f"the photos in {data_dir}", class_names, parts, input_size=size)
 
 
-def describe_change(before: dict[str, dict[str, str]], after: dict[str, dict[str, str]]) -> str:
+def _unreadable(broken: Mapping[Entry, str]) -> str:
+    rest = [f"and {len(broken) - 20:,} more."] * (len(broken) > 20)
+    lead = "Mend these unreadable images, or move them out of the data:"
+    return "\n  ".join([lead, *list(broken.values())[:20], *rest])
+
+
+def _nothing_to_score(count: int, part: str) -> str:
+    return (
+        f"Nothing is left to score: all {count:,} {part} images also occur in training, as exact "
+        "or near duplicates, or by their group. Use other images for that part. Or train on the "
+        "training part alone, as --data_dir, and a fifth of it is held out."
+    )
+
+
+def _photos(photos: list[Photo], class_names: Sequence[str], fit: Fit, kin: split.Kin) -> Photos:
+    numbers = {name: number for number, name in enumerate(class_names)}
+    return Photos(
+        [photo.source for photo in photos],
+        np.array([numbers[photo.class_name] for photo in photos], np.int32),
+        fit,
+        [photo.digest for photo in photos],
+        np.array([kin.family(photo) for photo in photos]),
+    )
+
+
+def describe_change(
+    before: Mapping[str, Mapping[str, str]], after: Mapping[str, Mapping[str, str]]
+) -> str:
     old, new = (
         {k: v for part in split.values() for k, v in part.items()} for split in (before, after)
     )
+    gone = {old[name]: name for name in old.keys() - new.keys()}
+    moved = {gone[new[name]]: name for name in sorted(new.keys() - old.keys()) if new[name] in gone}
     changes = {
-        "added": sorted(new.keys() - old.keys()),
-        "removed": sorted(old.keys() - new.keys()),
+        "added": sorted(new.keys() - old.keys() - set(moved.values())),
+        "removed": sorted(old.keys() - new.keys() - moved.keys()),
         "changed": [path for path in new if old.get(path, new[path]) != new[path]],
+        "moved or relabelled": [f"{name} to {to}" for name, to in moved.items()],
     }
     return "; ".join(f"{what} {listing(paths, 3)}" for what, paths in changes.items() if paths)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-def _normal(name: str) -> str:
-    """macOS stores accents apart from their letters. The name must still match."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.is_dir() and not images.is_clutter(p.name))
-
-
-def _part_folders(root: Path) -> dict[str, Path]:
-    if not root.is_dir():
-        raise UserError(f"{root} is not a folder. Give --data_dir, with one folder for each class.")
-    subfolders = _subfolders(root)
-    parts: dict[str, Path] = {}
-    for folder in subfolders:
-        # A folder that holds photos and no class folders is a class, even if it is called "train".
-        if (name := _PARTS.get(folder.name.lower())) and _subfolders(folder):
-            if name in parts:
-                raise UserError(f"{parts[name]} and {folder} are both {name} folders. Keep one.")
-            parts[name] = folder
-    if not parts:
-        return {"train": root}
-    others = [f for f in subfolders if f not in parts.values() and any(images.find_images(f))]
-    if len(parts) == 1 and (strays := [f.name for f in others if f.name.lower() not in _PARTS]):
-        [part] = parts.values()
-        raise UserError(
-            f"It is unclear whether {part} is a class beside {listing(strays)}, or holds the "
-            "classes. If it is a class, rename it. Otherwise give it as --data_dir."
-        )
-    if others:
-        note(f"Not used, as they are no folders of classes to train or test on: {listing(others)}.")
-    return parts
-
-
-def _scan(folder: Path) -> list[Photo]:
-    """Lists a folder's photos, and decodes each once so that a broken one is found now."""
-    files = []
-    for class_folder in _subfolders(folder):
-        paths = list(images.find_images(class_folder))
-        if not paths:
-            raise UserError(f"The class {class_folder} is empty. Add images, or remove the folder.")
-        files += [(path, _normal(class_folder.name)) for path in paths]
-    if not files:
-        raise UserError(
-            f"{folder} has no class folders. Put each class's images in a folder there."
-        )
-
-    with progress(total=len(files), desc=f"Checking {folder}", unit=" photos") as bar:
-
-        def check(file: tuple[Path, str]) -> Photo | str:
-            bar.update()
-            try:
-                images.read_image(file[0], enough=1)
-            except UserError as error:
-                return str(error)
-            return Photo(*file, _digest(file[0].read_bytes()))
-
-        results = images.in_parallel(check, files)
-    if broken := [f"\n  {result}" for result in results if isinstance(result, str)]:
-        rest = f"\n  and {len(broken) - 20:,} more." if len(broken) > 20 else ""
-        raise UserError("Mend or remove these unreadable images:" + "".join(broken[:20]) + rest)
-    return [result for result in results if isinstance(result, Photo)]
-
-
-def _stratified_split(photos: list[Photo], earlier: Split) -> dict[str, list[Photo]]:
-    """Holds out a fifth of each class. It goes by content, so copies land on the same side."""
-    by_class: dict[str, set[str]] = {}
-    for photo in photos:
-        by_class.setdefault(photo.class_name, set()).add(photo.digest)
-    trained, held_out = set(earlier.get("train", ())), set(earlier.get("validation", ()))
-    for digests in by_class.values():
-        wanted = max(round(_HELD_OUT * len(digests)), 1) if len(digests) > 1 else 0
-        lacking = max(wanted - len(digests & held_out), 0)
-        held_out.update(sorted(digests - trained - held_out)[:lacking])
-    return {
-        "train": [photo for photo in photos if photo.digest not in held_out],
-        "validation": [photo for photo in photos if photo.digest in held_out],
-    }
-
-
-def _photos(photos: list[Photo], class_names: Sequence[str], size: int) -> Photos:
-    labels = {name: label for label, name in enumerate(class_names)}
-    if stray := next((photo for photo in photos if photo.class_name not in labels), None):
-        raise UserError(
-            f"{stray.path} is of the class {stray.class_name}, which training lacks. "
-            f"The classes are {listing(class_names, 10)}."
-        )
-    numbers = np.array([labels[photo.class_name] for photo in photos], np.int32)
-    return Photos([photo.path for photo in photos], numbers, size)

@@ -1,14 +1,18 @@
 """The table of datasets. Training and eval both open theirs through it."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
+from pathlib import Path
+from typing import Any
 
-from hyper_parameters import Settings
-from trainkit.data import cifar, folder, shapes
+from hyper_parameters import FLAGS, Settings
+from trainkit.data import cifar, folder, shapes, tree
 from trainkit.data.cifar import LabelledImages
-from trainkit.data.dataset import Dataset, InMemory, Split
+from trainkit.data.dataset import Dataset, InMemory, Seen
 from trainkit.errors import UserError
+
+_OWN_FILES = (".zip", ".npz", ".csv", ".tsv")
 
 
 def _in_memory(
@@ -28,7 +32,7 @@ def _in_memory(
     return Dataset(title, names, parts, digest.hexdigest()[:16])
 
 
-def _cifar(which: cifar.Cifar, settings: Settings, split: Split, scoring: bool) -> Dataset:
+def _cifar(which: cifar.Cifar, settings: Settings, seen: Seen, scoring: bool) -> Dataset:
     train, test = cifar.read(which, settings.data_dir)
     return _in_memory(which.title, which.class_names, train, test, settings.validation_size)
 
@@ -38,17 +42,17 @@ def _drawn_shapes() -> tuple[LabelledImages, LabelledImages]:
     return shapes.generate(6000, seed=0), shapes.generate(1000, seed=1)
 
 
-def _shapes(settings: Settings, split: Split, scoring: bool) -> Dataset:
+def _shapes(settings: Settings, seen: Seen, scoring: bool) -> Dataset:
     train, test = _drawn_shapes()
     return _in_memory("synthetic shapes", shapes.CLASS_NAMES, train, test, settings.validation_size)
 
 
-def _folder(settings: Settings, split: Split, scoring: bool) -> Dataset:
+def _folder(settings: Settings, seen: Seen, scoring: bool) -> Dataset:
     read = folder.load_for_scoring if scoring else folder.load
-    return read(settings.data_dir, settings.image_size, split)
+    return read(settings.data_dir, settings.image_size, seen)
 
 
-DATASETS: dict[str, Callable[[Settings, Split, bool], Dataset]] = {
+DATASETS: dict[str, Callable[[Settings, Seen, bool], Dataset]] = {
     "cifar10": partial(_cifar, cifar.CIFAR10),
     "cifar100": partial(_cifar, cifar.CIFAR100),
     "shapes": _shapes,
@@ -56,6 +60,22 @@ DATASETS: dict[str, Callable[[Settings, Split, bool], Dataset]] = {
 }
 
 
-def load(settings: Settings, split: Split, *, scoring: bool = False) -> Dataset:
-    """`split` is that of the weights in use. For `scoring`, one part may be all that is read."""
-    return DATASETS[settings.dataset](settings, split, scoring)
+def load(settings: Settings, seen: Seen, *, scoring: bool = False) -> Dataset:
+    """`seen` comes from the weights in use. For `scoring`, one part may be all that is read."""
+    return DATASETS[settings.dataset](settings, seen, scoring)
+
+
+def with_kind(flags: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Adds the --dataset that --data_dir shows, if only the place was given."""
+    if "dataset" in flags or not isinstance(place := flags.get("data_dir"), str | Path):
+        return flags
+    root, default = Path(place).expanduser(), FLAGS.declared["dataset"].default
+    held = [name for name in ("cifar10", "cifar100") if cifar.find(cifar.BY_NAME[name], root)]
+    if held:
+        return flags if default in held else {**flags, "dataset": held[0]}
+    is_own = root.suffix.lower() in _OWN_FILES
+    if root.is_dir():
+        is_own = any(
+            tree.is_image(p) or p.suffix.lower() in _OWN_FILES for p in tree.walk(root, [])
+        )
+    return {**flags, "dataset": "folder"} if is_own else flags

@@ -12,7 +12,7 @@ from hyper_parameters import FLAGS, Settings
 from trainkit.console import note
 from trainkit.data import cifar, sources
 from trainkit.data.batches import mixed_batches
-from trainkit.data.dataset import Dataset
+from trainkit.data.dataset import Dataset, Seen
 from trainkit.errors import UserError
 from trainkit.model import loading
 from trainkit.nn import behaviour, layers, statistics, weights
@@ -41,8 +41,8 @@ class Classifier:
             self.images = tf.placeholder(tf.uint8, [None, size, size, 3], "images")
             self._pixels = tf.cast(self.images, tf.float32)
             self.prepared = self.network.prepare(self._pixels)
-            self._logits = weights.build(self.network, self.prepared, mode, supply).logits
-            self.probabilities = tf.nn.softmax(self._logits, name="probabilities")
+            self.outputs = weights.build(self.network, self.prepared, mode, supply)
+            self.probabilities = tf.nn.softmax(self.outputs.logits, name="probabilities")
         self.session = tf.Session(graph=self.graph, config=session_config())
 
     def __enter__(self) -> Classifier:
@@ -53,15 +53,15 @@ class Classifier:
 
     def logits(self, images: np.ndarray, *, is_prepared: bool = False) -> np.ndarray:
         feeds = {self.prepared if is_prepared else self._pixels: images}
-        logits: np.ndarray = self.session.run(self._logits, feeds)
+        logits: np.ndarray = self.session.run(self.outputs.logits, feeds)
         return logits
 
     def logits_with_tta(self, images: np.ndarray) -> np.ndarray:
-        """The mean over each image, its four diagonal one-pixel shifts, and their mirrors."""
+        """The mean over each image, its four diagonal one-pixel shifts, and maybe their mirrors."""
         padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect")
         sides = slice(None, -2), slice(2, None)
         views = [images, *(padded[:, rows, columns] for rows in sides for columns in sides)]
-        views += [view[:, :, ::-1] for view in views]
+        views += [view[:, :, ::-1] for view in views if self.description.was_mirrored()]
         return np.asarray(np.mean([self.logits(view) for view in views], axis=0))
 
 
@@ -111,7 +111,7 @@ def _training_data(checkpoint: Checkpoint, settings: Settings) -> Dataset:
     )
     if dataset == "folder" and "image_size" not in settings.given:
         note(f"Taking its photos to be {model.input_size} px. If they were not, give --image_size.")
-    data = sources.load(wanted, {})
+    data = sources.load(wanted, Seen(crop_fraction=model.crop_fraction))
     if (len(data.class_names), data.input_size) != (len(model.class_names), model.input_size):
         raise UserError(
             f"{checkpoint.source} has {len(model.class_names)} classes at {model.input_size} px, "

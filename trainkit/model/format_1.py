@@ -54,6 +54,9 @@ def translate(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkpoint
     settings, given = dict(stored["settings"]), list(stored.get("given", ()))
     settings["small_images"] = ",".join(f"{end}:{scale}" for end, scale in settings["small_images"])
     settings["freeze_body"] = settings["recipe"] == "finetune"
+    settings["balance_classes"] = False
+    if not settings["freeze_body"] or settings.get("unfreeze_from"):
+        settings["augment"] = "crop,flip"
 
     # Defaults change between releases, and the same command must still continue the run. The
     # length comes in a layer of its own: with `epochs`, decay steps moved from a run of 80,000.
@@ -77,7 +80,7 @@ def translate(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkpoint
         settings=settings,
         given=given,
         kept=[kept, length],
-        split=split_of(photos),
+        split=split_of(photos, {}),
         **{k: stored[k] for k in ("fingerprint", "replicas", "run_id", "origin") if k in stored},
     )
     private = Private(paths, stored.get("data_dir", ""), photos)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from trainkit.runtime import tf
 
 STATISTICS = ["variables", "batch_norm_statistics"]  # Their collections. The first is TensorFlow's.
+FITTED_HEAD = "fitted_head"
 
 
 class Measured(NamedTuple):
@@ -71,6 +73,29 @@ def batch_norm(
         change = (1 - statistics.decay) * (value - average)
         tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.group(average.assign_add(change)))
     return normalized
+
+
+def pooled(end_points: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The average of each channel over the image, for all these layers side by side."""
+    floats = [tf.cast(x, tf.float32) for x in end_points]
+    return tf.concat([tf.reduce_mean(x, list(range(1, x.shape.rank - 1))) for x in floats], axis=1)
+
+
+def scale_gradient(x: tf.Tensor, factor: tf.Tensor | float) -> tf.Tensor:
+    """The same values, but the gradient that passes back through them is multiplied."""
+    fixed = tf.stop_gradient(x)
+    return fixed + factor * (x - fixed)
+
+
+def fitted_head(features: tf.Tensor, classes: int, weight_decay: float) -> tf.Tensor:
+    """Standardises the features by fixed values, and applies one linear layer."""
+    width, fixed = features.shape[-1], {"trainable": False, "collections": STATISTICS}
+    with tf.variable_scope(FITTED_HEAD):
+        mean = tf.get_variable("mean", [width], initializer=tf.zeros_initializer(), **fixed)
+        scale = tf.get_variable("scale", [width], initializer=tf.ones_initializer(), **fixed)
+        weights = tf.get_variable("weights", [width, classes], regularizer=l2_penalty(weight_decay))
+        biases = tf.get_variable("biases", [classes], initializer=tf.zeros_initializer())
+    return tf.matmul((features - mean) * scale, weights) + biases
 
 
 def elu(x: tf.Tensor) -> tf.Tensor:

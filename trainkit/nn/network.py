@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 EndPoints = dict[str, "tf.Tensor"]
 
+# Under a fitted head, unfrozen layers learn at this part of the rate. Standardising the features
+# magnifies their gradients, and the full rate would undo what the layers know.
+BODY_RATE = 0.02
+
 # By --model and --variant. A network of the user's is named by its module:Class alone.
 NETWORKS = {
     "resnet": {"original": "resnet:ResNet", "fast": "fast_resnet:FastResNet"},
@@ -67,6 +71,8 @@ class Network:
 
     num_classes: int = 10
     image_size: int = 32
+    # The end points that fine-tuning has chosen. A linear head on their averages replaces `head`.
+    head_inputs: tuple[str, ...] = ()
 
     def normalize(self, pixels: tf.Tensor) -> tf.Tensor:
         """From floats of 0 to 255 to what the body takes."""
@@ -88,6 +94,27 @@ class Network:
     def auxiliary_head(self, end_points: EndPoints, mode: Mode) -> tf.Tensor | None:
         """Logits from an earlier layer, which only training uses."""
         return None
+
+    def end_points_by_grid(self, end_points: EndPoints) -> list[list[str]]:
+        """The end points that fine-tuning may choose from, by the size of their grid."""
+        stages: list[list[str]] = []
+        grid = None
+        for name, output in end_points.items():
+            if not stages or (output.shape.rank == 4 and output.shape[1] != grid):
+                stages.append([])
+                grid = output.shape[1]
+            stages[-1].append(name)
+        return stages
+
+    def has_plain_head(self) -> bool:
+        """Fine-tuning trains a head that the user has written, and does not replace it."""
+        ours = {target.split(":")[0] for each in NETWORKS.values() for target in each.values()}
+        return bool(self.head_inputs) or type(self).head.__module__ in (__name__, *ours)
+
+    @property
+    def last_end_point(self) -> str | None:
+        """A body may stop here, and so leave the later layers out of the model."""
+        return self.head_inputs[-1] if self.head_inputs else None
 
     def weights_from_data(self, images: Any) -> dict[str, np.ndarray]:
         """First values that depend on the training images."""
@@ -116,6 +143,14 @@ class Network:
             end_points = self.body(prepared, mode)
             if not isinstance(end_points, dict) or not end_points:
                 raise UserError(f'{self.title}.body must return a dict, such as {{"last": net}}.')
+            if self.head_inputs:
+                if gone := set(self.head_inputs) - end_points.keys():
+                    raise UserError(f"{self.title} no longer has the end point {min(gone)}.")
+                features = layers.pooled([end_points[name] for name in self.head_inputs])
+                is_tuning = mode.training and mode.statistics.mode == "moving"
+                slowed = layers.scale_gradient(features, BODY_RATE) if is_tuning else features
+                logits = layers.fitted_head(slowed, self.num_classes, mode.weight_decay)
+                return Outputs(logits, features, None, end_points)
             features = tf.cast([*end_points.values()][-1], tf.float32)
             logits = self.head(features, mode)
             has_use = mode.training or mode.statistics.mode == "update"

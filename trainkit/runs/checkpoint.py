@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from trainkit.data.dataset import Split
+from trainkit.data.dataset import Files, Looks, Seen, Split
+from trainkit.data.images import Fit
 from trainkit.errors import UserError
 from trainkit.nn.network import Network, look_up
 from trainkit.nn.weights import Arrays
@@ -25,10 +26,11 @@ class Description:
     fields: dict[str, Any]  # The network's.
     class_names: tuple[str, ...]
     input_size: int  # Of the uint8 images that go in. Inception enlarges CIFAR's.
-    crop_fraction: float  # The part of a photo's short side that evaluation keeps.
+    crop_fraction: float | None  # The part of a photo's short side that is kept. None keeps all.
     weights: dict[str, str]  # For each weight's name: "body", "head" or "auxiliary".
     behaviour: list[list[float]] = dataclasses.field(default_factory=list)
     lacks_statistics: bool = False  # The original keeps no moving statistics.
+    white_level: float = 0  # Of images with more than 8 bits. With 0, each file has its own.
 
     # The rest is empty if another program wrote the checkpoint.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -38,6 +40,7 @@ class Description:
     epoch: list[int] | None = None  # The images and the batch size that `epochs` was counted in.
     fingerprint: str = ""
     split: Split = dataclasses.field(default_factory=dict)
+    features_key: str = ""  # Under which its frozen body's features are cached.
     replicas: int = 1
     arithmetic: str = ""  # What --precision came to.
     run_id: str = ""
@@ -56,6 +59,14 @@ class Description:
         tuples = {name: tuple(v) for name, v in self.fields.items() if isinstance(v, list)}
         return network(**{**self.fields, **tuples})
 
+    def was_mirrored(self) -> bool:
+        """Whether training flipped its images. Other programs' scripts all do."""
+        unrecorded = "" if self.settings.get("freeze_body") else "flip"
+        return "flip" in self.settings.get("augment", unrecorded).split(",")
+
+    def fit(self) -> Fit:
+        return Fit(self.input_size, self.crop_fraction, self.white_level)
+
     def architecture(self) -> dict[str, Any]:
         """What these weights dictate, whatever the data."""
         fields = {k: v for k, v in self.fields.items() if k not in Network.field_names()}
@@ -68,7 +79,8 @@ class Private:
 
     paths: dict[str, str] = dataclasses.field(default_factory=dict)  # The settings, as typed.
     data_dir: str = ""  # Absolute.
-    photos: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    photos: Files = dataclasses.field(default_factory=dict)
+    looks: Looks = dataclasses.field(default_factory=dict)
 
     def to_json(self, run_id: str) -> bytes:
         stored = {"cifar10_train_format": FORMAT_VERSION, "run_id": run_id, "private": vars(self)}
@@ -101,6 +113,13 @@ class Checkpoint:
     @property
     def settings(self) -> dict[str, Any]:
         return self.description.settings | self.private.paths
+
+    def seen(self) -> Seen:
+        held, private = self.description, self.private
+        fit = held.crop_fraction, held.white_level
+        return Seen(
+            held.split, private.photos, private.looks, held.class_names, held.fingerprint, *fit
+        )
 
     def part(self, *parts: str) -> Arrays:
         return {k: v for k, v in self.weights.items() if self.description.weights[k] in parts}

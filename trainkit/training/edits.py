@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import cifar10_input
-from hyper_parameters import Settings
+from hyper_parameters import FLAGS, Settings
 from trainkit.console import note
 from trainkit.data.batches import Batch, Step
 from trainkit.data.dataset import InMemory
@@ -23,7 +23,6 @@ from trainkit.model.arrays import whitens
 from trainkit.nn.behaviour import fixed_images
 from trainkit.nn.network import Network
 from trainkit.runtime import tf
-from trainkit.settings import trains_head_only
 from trainkit.training.cluster import Cluster
 from trainkit.training.optimizers import APPLIED
 
@@ -46,6 +45,11 @@ def overridden(trainer: Any, base: type) -> list[str]:
 
 def digests(trainer: Any, names: list[str]) -> dict[str, str]:
     """What a run remembers of the code, so that it does not silently continue with another."""
+    if "generate_augment_train_batch" in names and FLAGS.freeze_body and not FLAGS.unfreeze_from:
+        raise UserError(
+            "A frozen body sees each image once, as it is, so your generate_augment_train_batch "
+            "would never run. Add --unfreeze_from."
+        )
     texts = {f"Train.{name}": _code(getattr(trainer, name), trainer, set()) for name in names}
     texts["the augmentation in cifar10_input.py"] = augmented = _augmented()
     if augmented != _augmented():
@@ -89,13 +93,8 @@ def _code(function: Any, trainer: Any, seen: set[Any]) -> str:
     return "\n".join(parts)
 
 
-def check_graph(names: list[str], settings: Settings, rate: tf.Tensor, cluster: Cluster) -> None:
+def check_graph(settings: Settings, rate: tf.Tensor, cluster: Cluster) -> None:
     """Refuses a setting that would be announced, and that the graph as it was built ignores."""
-    if "generate_augment_train_batch" in names and trains_head_only(settings):
-        raise UserError(
-            "A frozen body sees each image once, as it is, so your generate_augment_train_batch "
-            "would never run. Add --unfreeze_from."
-        )
     if settings.precision not in ("auto", cluster.arithmetic()):
         raise UserError(
             f"--precision={settings.precision} would have no effect: the network's body must "

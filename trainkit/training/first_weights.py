@@ -1,15 +1,18 @@
-"""The weights that training starts from, if a checkpoint gives them."""
+"""The weights that training starts from, if a checkpoint gives them, and which of them learn."""
 
 import dataclasses
 from collections.abc import Mapping
 
+from hyper_parameters import Settings
 from trainkit.console import note
 from trainkit.data.dataset import Dataset
+from trainkit.errors import UserError
 from trainkit.model import classifier
 from trainkit.nn import weights
 from trainkit.nn.network import Network
 from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays, Weight
 from trainkit.runs.checkpoint import Checkpoint
+from trainkit.settings import trains_head_only
 
 
 def continued(earlier: Checkpoint, declared: Mapping[str, Weight], dataset: Dataset) -> Arrays:
@@ -25,7 +28,7 @@ def taken_from(
     network: Network,
     declared: Mapping[str, Weight],
     dataset: Dataset,
-    seed: int,
+    settings: Settings,
 ) -> Arrays:
     """The weights of --init_from, with fresh heads where its own do not suit."""
     classifier.require_weights(source, declared, BODY)
@@ -49,11 +52,27 @@ def taken_from(
             arrays |= offered
             continue
         if wanted:
-            note(f"{title} starts afresh: {cause}.")
-            arrays |= weights.fresh(wanted, seed)
+            if not (settings.freeze_body and network.has_plain_head()):  # Then it will be fitted.
+                note(f"{title} starts afresh: {cause}.")
+            arrays |= weights.fresh(wanted, settings.seed)
     if source.description.lacks_statistics:
         description = dataclasses.replace(
             source.description, fields=vars(network), input_size=dataset.input_size
         )
         arrays = classifier.with_statistics(Checkpoint("", description, arrays), dataset).weights
     return arrays
+
+
+def trained_names(settings: Settings, declared: Mapping[str, Weight]) -> list[str]:
+    trainable = {name: weight for name, weight in declared.items() if weight.trainable}
+    if trains_head_only(settings):
+        return [name for name, weight in trainable.items() if weight.part == HEAD]
+    if settings.freeze_body:
+        places = [weight.layer for weight in trainable.values()]
+        if settings.unfreeze_from not in places:
+            raise UserError(
+                f"--unfreeze_from={settings.unfreeze_from} names no end point with weights. "
+                f"Choose from {', '.join(dict.fromkeys(places))}."
+            )
+        return list(trainable)[places.index(settings.unfreeze_from) :]
+    return list(trainable)

@@ -8,6 +8,7 @@ import dataclasses
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,9 +31,10 @@ def _counts(network: Network) -> np.ndarray:
     """Weights; ops; and for one image, the values kept for the gradient and the largest layer's."""
     blocks = getattr(network, "num_residual_blocks", 0)
     if blocks > 3:  # Even the bare graph of a very deep network would take hours to build.
-        two, three = (
-            _counts(dataclasses.replace(network, **{"num_residual_blocks": n})) for n in (2, 3)
-        )
+        shallow: list[dict[str, Any]] = [
+            {"num_residual_blocks": n, "head_inputs": ()} for n in (2, 3)
+        ]
+        two, three = (_counts(dataclasses.replace(network, **fields)) for fields in shallow)
         return np.asarray(three + (blocks - 3) * (three - two))
     shapes = []
 
@@ -52,10 +54,10 @@ def _counts(network: Network) -> np.ndarray:
 
 def needed(settings: Settings, network: Network, workers: int) -> float:
     """In bytes of this machine's memory."""
-    parameters, ops, kept, largest = _counts(network)
     images = settings.train_batch_size / workers
-    if trains_head_only(settings):  # Only a batch of validation's size passes through the body.
-        return float(12 * parameters + 2000 * images)
+    if trains_head_only(settings):  # The weights are in memory already, and batches are features.
+        return 2000 * images
+    parameters, ops, kept, largest = _counts(network)
     # A frozen body has no gradients, and a GPU has a memory of its own.
     values = 0 if gpu_count() else 2 * largest + (0 if settings.freeze_body else kept)
     value_bytes = 2 if arithmetic(settings.precision) == "bfloat16" else 4
@@ -80,6 +82,14 @@ def available() -> float:
             # ulimit -v also counts what is only reserved, and TensorFlow crashes on reaching it.
             limits.append((address_space - process.memory_info().vms) / 1.4)
     return float(min(limits))
+
+
+def require_room_for_features(images: int, width: int) -> None:
+    if (need := 4 * images * width) > (have := available()):
+        raise UserError(
+            f"The features of {images:,} images need {need / 1e9:,.1f} GB of memory, and there are "
+            f"{have / 1e9:,.1f} GB. Train on fewer images."
+        )
 
 
 def require_room(settings: Settings, network: Network, workers: int) -> None:

@@ -5,7 +5,10 @@ import math
 import shlex
 from pathlib import Path
 
+from hyper_parameters import RECIPES
 from trainkit.console import note
+from trainkit.data.dataset import Dataset
+from trainkit.metrics import Score, commonest_class
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.history import Row, closing_row, rows_of
 from trainkit.runtime import tf
@@ -18,7 +21,7 @@ _FEW_PHOTOS_A_CLASS = 1000
 
 
 def announce(start: Start, cluster: Cluster) -> None:
-    settings, dataset, _, first = start
+    settings, dataset, _, first, _ = start
     parameters = sum(math.prod(variable.shape) for variable in tf.trainable_variables())
     note(
         f"Training {first.description.network().title}, {parameters:,} parameters"
@@ -30,6 +33,13 @@ def announce(start: Start, cluster: Cluster) -> None:
         f"{settings.train_steps:,} steps of {settings.train_batch_size} images, "
         f"in {cluster.arithmetic()}, on {cluster.describe()}."
     )
+    if (
+        weights := dataset.class_weights()
+    ).max() > 1.05 * weights.min() and settings.balance_classes:
+        note(
+            "The classes weigh alike, so an image counts "
+            f"{weights.min():.2g} to {weights.max():.2g} times."
+        )
     unused = [name for name in settings.from_tables if why_unused(settings, name)]
     moved = [name for name in settings.written_for if not why_unused(settings, name)]
     for heading, names in {
@@ -39,7 +49,7 @@ def announce(start: Start, cluster: Cluster) -> None:
     }.items():
         if names:
             note(f"{heading}: {', '.join(f'{n}={getattr(settings, n)}' for n in names)}.")
-    for name in unused:
+    for name in (name for name in unused if name in RECIPES[settings.recipe]):
         note(f"The recipe's {name} is not used: {why_unused(settings, name)}.")
     if first.source:
         steps = settings.train_steps
@@ -57,14 +67,25 @@ class Result:
     lines: list[str] = dataclasses.field(repr=False)  # What the command prints.
 
 
-def result(start: Start, last: Checkpoint, cluster: Cluster) -> Result:
-    """`last` is start.first if the run had finished before this command."""
+def _beside_guessing(score: Score, dataset: Dataset) -> list[str]:
+    if not dataset.photos:
+        return []
+    label, error = commonest_class(dataset.validation.labels)
+    return [
+        f"Balanced error: {score.balanced_error:.2%} (the mean over the classes)",
+        f"Always guessing the commonest class: {error:.2%} error ({dataset.class_names[label]})",
+    ]
+
+
+def result(start: Start, last: Checkpoint, score: Score | None, cluster: Cluster) -> Result:
+    """There is no `score` if the run had finished before this command."""
     history, dataset = rows_of(last.state), start.dataset
     error = row.validation_error if (row := closing_row(last.state)) else None
-    if last is not start.first:
+    if score:
         lines = [
             f"Final {dataset.validation_name} error: {error:.2%} "
             f"({len(dataset.validation.labels):,} images, {dataset.title})",
+            *_beside_guessing(score, dataset),
             f"Checkpoint: {last.source}",
             f"See the curves: tensorboard --logdir {shlex.quote(str(Path(last.source).parent))}",
         ]

@@ -14,7 +14,7 @@ from trainkit.nn.network import Network
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint, as_stored
 from trainkit.runs.run import Run
 from trainkit.runtime import arithmetic
-from trainkit.settings import is_path, used
+from trainkit.settings import is_path, trains_head_only, used
 from trainkit.training.schedules import depends_on_length
 
 # These say how and where one command ran. --is_use_ckpt does not repeat them.
@@ -138,11 +138,22 @@ def check_data(earlier: Checkpoint, dataset: Dataset, settings: Settings, run: R
             earlier.private.photos, dataset.photos
         )
         message = f"The data in {settings.data_dir} has changed{f': {change}' if change else ''}."
+        if earlier.next_step >= _planned_steps(earlier, settings) or trains_head_only(settings):
+            raise UserError(
+                f"{message}\n{earlier.source} has learnt the data as it was. To train on this "
+                f"data, add --version={run.unused_version()}"
+                f"{', and leave out --is_use_ckpt' * settings.is_use_ckpt}."
+            )
         if not settings.is_use_ckpt:
             raise UserError(
                 f"{message}\n{new_run_advice(run)} To continue on this data, add --is_use_ckpt."
             )
         note(message)
+
+
+def _planned_steps(earlier: Checkpoint, settings: Settings) -> int:
+    """A length in epochs cannot change, and one in steps can be raised."""
+    return (loading.planned_steps(earlier) or 0) if settings.epochs else settings.train_steps
 
 
 def note_other_hardware(earlier: Checkpoint, settings: Settings, replicas: int) -> None:

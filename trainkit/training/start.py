@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hyper_parameters import FLAGS, Settings
 from trainkit.console import note
 from trainkit.data import sources
-from trainkit.data.dataset import Dataset, split_of
+from trainkit.data.dataset import Dataset, Seen, split_of
 from trainkit.errors import UserError
 from trainkit.model import classifier, loading
 from trainkit.nn import weights
@@ -20,8 +20,8 @@ from trainkit.runs.checkpoint import Checkpoint, Description, Private, as_stored
 from trainkit.runs.history import lacks_closing_row
 from trainkit.runs.run import Run
 from trainkit.runtime import arithmetic
-from trainkit.settings import in_steps, is_path, resolve, used, why_unused
-from trainkit.training import first_weights, memory, resume
+from trainkit.settings import in_steps, is_path, resolve, trains_head_only, used, why_unused
+from trainkit.training import first_weights, memory, resume, transfer
 from trainkit.training.cluster import Cluster
 
 # Besides those that affect the result, these must match for workers to keep in step.
@@ -36,6 +36,7 @@ class Start(NamedTuple):
     dataset: Dataset
     declared: dict[str, Weight]
     first: Checkpoint  # Its source is empty, unless the run continues.
+    features: Dataset | None = None  # They stand in for the images, if only a head trains.
 
     @property
     def is_finished(self) -> bool:
@@ -46,7 +47,7 @@ class Start(NamedTuple):
 @contextlib.contextmanager
 def opened(flags: Flags, code: CodeDigests) -> Iterator[tuple[Start, Cluster, Run]]:
     """The chief, which alone has the run's folder, decides. The other workers check that."""
-    settings = resolve(flags)
+    settings = resolve(flags := sources.with_kind(flags))
     with Cluster(settings) as cluster, contextlib.ExitStack() as stack:
         with cluster.together():
             run = stack.enter_context(Run(settings.version, writes=cluster.is_chief))
@@ -55,7 +56,15 @@ def opened(flags: Flags, code: CodeDigests) -> Iterator[tuple[Start, Cluster, Ru
         with cluster.together():
             start = start or _follow(flags, code, first)
         with FLAGS.showing(vars(start.settings)):
+            if start.settings.freeze_body and not start.is_finished:
+                start = _with_frozen_body(start, cluster)
             yield start, cluster, run
+
+
+def _with_frozen_body(start: Start, cluster: Cluster) -> Start:
+    first_weights.trained_names(start.settings, start.declared)
+    first, declared, features = transfer.prepared(*start[:4], cluster)
+    return Start(start.settings, start.dataset, declared, first, features)
 
 
 def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Start:
@@ -70,7 +79,8 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         settings = resolve(flags, kept)
 
     with FLAGS.showing(vars(settings)):
-        digests, network = code(), _network(settings)
+        previous = earlier or source
+        digests, network = code(), _network(settings, previous)
         if earlier:
             resume.check_architecture(earlier, settings, network, resume.new_run_advice(run))
             resume.check_settings(earlier, settings, digests, run)
@@ -80,16 +90,18 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         network.check(settings)
         memory.require_room(settings, network, cluster.num_workers)
 
-        previous = earlier or source
-        dataset = sources.load(settings, previous.description.split if previous else {})
-        network = _network(settings, len(dataset.class_names))
+        seen = previous.seen() if previous else Seen()
+        if not earlier:  # A new run fits photos to the network in its own way.
+            seen = Seen(seen.split, seen.photos, seen.looks)
+        dataset = sources.load(settings, seen)
+        network = _network(settings, previous, len(dataset.class_names))
         declared = weights.declare(network, settings.seed)
         if earlier:
             resume.check_data(earlier, dataset, settings, run)
             resume.note_other_hardware(earlier, settings, replicas)
             arrays = first_weights.continued(earlier, declared, dataset)
         elif source:
-            arrays = first_weights.taken_from(source, network, declared, dataset, settings.seed)
+            arrays = first_weights.taken_from(source, network, declared, dataset, settings)
         else:
             arrays = weights.fresh(declared, settings.seed)
             arrays |= network.weights_from_data(dataset.train)
@@ -106,13 +118,17 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         dataset.input_size,
         dataset.crop_fraction,
         {name: weight.part for name, weight in declared.items()},
+        white_level=dataset.white_level,
         settings=recorded,
         given=list(settings.given),
         kept=kept,
         code=digests,
         epoch=epoch,
         fingerprint=dataset.fingerprint,
-        split=split_of(dataset.photos),
+        split=split_of(dataset.photos, seen.split),
+        features_key=earlier.description.features_key
+        if earlier and _keeps_body(earlier, settings)
+        else "",
         replicas=replicas,
         arithmetic=arithmetic(settings.precision),
         run_id=(earlier and earlier.description.run_id) or uuid.uuid4().hex,
@@ -120,9 +136,14 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
     )
     data_dir = str(Path(paths["data_dir"]).expanduser().absolute()) if "data_dir" in paths else ""
     continues, state = (earlier.source, earlier.state) if earlier else ("", {})
-    private = Private(paths, data_dir, dataset.photos)
+    private = Private(paths, data_dir, dataset.photos, dataset.looks)
     first = Checkpoint(continues, description, arrays, state, private)
     return Start(settings, dataset, declared, first)
+
+
+def _keeps_body(earlier: Checkpoint, settings: Settings) -> bool:
+    was_frozen = earlier.settings.get("freeze_body") and not earlier.settings.get("unfreeze_from")
+    return bool(was_frozen) and trains_head_only(settings)
 
 
 def _epoch(earlier: Checkpoint | None, dataset: Dataset, settings: Settings) -> list[int]:
@@ -158,7 +179,7 @@ def _follow(flags: Flags, code: CodeDigests, first: Checkpoint) -> Start:
         ]
         if matter := matter or resume.code_differences(first, code()):
             raise UserError(f"Workers must have the chief's settings, but here {matter[0]}.")
-        dataset = sources.load(settings, first.description.split)
+        dataset = sources.load(settings, first.seen())
         if dataset.fingerprint != first.description.fingerprint:
             raise UserError(f"The data in {settings.data_dir} differs from the chief's.")
         return Start(settings, dataset, weights.declare(first.description.network()), first)
@@ -179,11 +200,14 @@ def _same_place(first: str, second: str) -> bool:
     return Path(first).expanduser().absolute() == Path(second).expanduser().absolute()
 
 
-def _network(settings: Settings, num_classes: int = 10) -> Network:
+def _network(settings: Settings, previous: Checkpoint | None, num_classes: int = 10) -> Network:
     kind = look_up(settings.model, settings.variant)
     fields = {
         name: getattr(settings, name) for name in kind.field_names() if name in FLAGS.declared
     }
+    fields["head_inputs"] = tuple(
+        previous.description.fields.get("head_inputs", ()) if previous else ()
+    )
     try:
         as_stored(vars(network := kind(num_classes=num_classes, **fields)))
     except TypeError as error:

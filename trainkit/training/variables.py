@@ -11,14 +11,14 @@ import numpy as np
 from trainkit import metrics
 from trainkit.console import listing, note, progress
 from trainkit.data.batches import index_batches, prefetched, validation_sample
-from trainkit.data.dataset import Dataset, Images, InMemory
+from trainkit.data.dataset import Images
 from trainkit.errors import UserError
 from trainkit.nn import behaviour, layers, weights
 from trainkit.nn.network import Mode, Outputs
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
 from trainkit.runtime import tf
-from trainkit.settings import trains_head_only
 from trainkit.training.cluster import Cluster
+from trainkit.training.first_weights import trained_names
 from trainkit.training.start import Start
 from trainkit.training.statistics import FreshStatistics, setter
 
@@ -32,7 +32,10 @@ class Variables:
 
     def __init__(self, start: Start, cluster: Cluster) -> None:
         self._start, self._cluster = start, cluster
-        self.network, trained = start.first.description.network(), _trained_names(start)
+        self.network = start.first.description.network()
+        trained = set(trained_names(start.settings, start.declared))
+        # A fitted head suits the features of the statistics that it was fitted with.
+        self.keeps_statistics = start.settings.freeze_body and bool(self.network.head_inputs)
         self.global_step = _variable(NEXT_STEP, (), tf.int64, trainable=False)
         tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, self.global_step)
         self._weights = {
@@ -58,10 +61,13 @@ class Variables:
 
     def build_validation(self) -> None:
         with tf.name_scope("validation"):
-            self._input = self._images = self.placeholder()
+            self._images = self.placeholder()
             self.outputs = self.build(self._images, Mode())
+        # A session skips all that lies before a fed tensor.
+        self._input = self.outputs.features if self._start.features else self._images
         measured: list[layers.Measured] = []
-        if any(v.trainable for name, v in self._weights.items() if name.endswith("beta")):
+        learns = any(v.trainable for name, v in self._weights.items() if name.endswith("beta"))
+        if learns and not self.keeps_statistics:
             with tf.name_scope("statistics"):
                 self.build(
                     self._images, Mode(False, layers.Statistics("update", measured=measured))
@@ -131,20 +137,6 @@ class Variables:
         description = dataclasses.replace(first.description, behaviour=answers)
         return dataclasses.replace(first, description=description, weights=arrays, state=state)
 
-    def as_features(self, dataset: Dataset) -> Dataset:
-        """Passes each image through the frozen body. From then on, validation takes features."""
-        note("Passing each image through the frozen body, once.")
-        images = {"train": dataset.train, dataset.validation_name: dataset.validation}
-        parts = {name: InMemory(self._features(part), part.labels) for name, part in images.items()}
-        self._input = self.outputs.features  # A session skips all that lies before a fed tensor.
-        return dataclasses.replace(dataset, parts=parts)
-
-    def _features(self, images: Images) -> np.ndarray:
-        features = np.zeros([len(images.labels), *self.outputs.features.shape[1:]], np.float32)
-        for rows, values in self._my_share(self.outputs.features, images, np.arange(len(features))):
-            features[rows] = values
-        return self._cluster.merge(features)
-
     def validate(self, images: Images, step: int, *, full: bool) -> metrics.Score:
         self._statistics.refresh(self._cluster.session, step, careful=full)
         settings, count = self._start.settings, len(images.labels)
@@ -154,9 +146,9 @@ class Variables:
         for rows, logits in self._my_share(self.outputs.logits, images, indices):
             verdicts[rows] = metrics.verdicts(logits, images.labels[indices[rows]])
         verdicts = self._cluster.merge(verdicts)
-        return metrics.Score(
-            float(verdicts["loss"].mean()), float(np.mean(verdicts["rank"] > 1)), full
-        )
+        wrong, labels = verdicts["rank"] > 1, images.labels[indices]
+        balanced = metrics.balanced_error(wrong, labels)
+        return metrics.Score(float(verdicts["loss"].mean()), float(wrong.mean()), balanced, full)
 
     def _my_share(
         self, output: tf.Tensor, images: Images, indices: np.ndarray
@@ -179,19 +171,3 @@ def _variable(name: str, shape: tuple[int, ...], dtype: tf.DType, trainable: boo
     )
     zeros = tf.zeros_initializer()
     return tf.get_variable(name, shape, dtype, zeros, trainable=trainable, aggregation=agreed)
-
-
-def _trained_names(start: Start) -> list[str]:
-    settings = start.settings
-    trainable = {name: weight for name, weight in start.declared.items() if weight.trainable}
-    if not settings.freeze_body:
-        return list(trainable)
-    if trains_head_only(settings):
-        return [name for name, weight in trainable.items() if weight.part == weights.HEAD]
-    places = [weight.layer for weight in trainable.values()]
-    if settings.unfreeze_from not in places:
-        raise UserError(
-            f"--unfreeze_from={settings.unfreeze_from} names no end point with weights. "
-            f"Choose from {', '.join(dict.fromkeys(places))}."
-        )
-    return list(trainable)[places.index(settings.unfreeze_from) :]
