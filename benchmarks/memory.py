@@ -1,7 +1,8 @@
-"""Peak memory against the number of photos, for training and for predict. Linux only."""
+"""Memory and time against the number of photos, and against their size. Linux only."""
 
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,10 @@ def main() -> None:
         for count in (100, 2000, 20000):
             write_photos(Path(str(count)), count)
         for count in (2000, 20000):
-            flags = ["--dataset=folder", "--image_size=64", "--num_residual_blocks=1"]
+            started = time.monotonic()
+            product.run("check", f"--data_dir={count}")
+            print(f"check {count:,} files: {time.monotonic() - started:.1f} s", flush=True)
+            flags = ["--image_size=64", "--num_residual_blocks=1"]
             done = product.run(
                 *flags, "--train_steps=60", f"--data_dir={count}", f"--version={count}"
             )
@@ -32,6 +36,12 @@ def main() -> None:
         for count, path in ((100, "100"), (10000, "20000/class_0")):
             done = product.run("predict", "--test_ckpt_path=pretrained:cifar10", path)
             print(f"predict {count:,} files: {done.peak_megabytes:.0f} MB", flush=True)
+        Path("huge").mkdir()
+        Image.new("L", (16500, 16500), 90).save("huge/0.png")
+        for index in range(1, 8):
+            os.link("huge/0.png", f"huge/{index}.png")
+        done = product.run("predict", "--test_ckpt_path=pretrained:cifar10", "huge")
+        print(f"predict 8 files of 272 million pixels: {done.peak_megabytes:.0f} MB")
 
 
 if __name__ == "__main__":
