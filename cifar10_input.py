@@ -20,6 +20,7 @@ from trainkit.data import batches, cifar
 from trainkit.data.dataset import Images
 from trainkit.data.folder import Photos
 from trainkit.data.images import Crop
+from trainkit.nn import layers
 from trainkit.runtime import tf
 
 IMG_WIDTH = 32
@@ -70,6 +71,51 @@ def shift(image: np.ndarray) -> np.ndarray:
 def pad(images: np.ndarray, padding_size: int, reflect: bool = False) -> np.ndarray:
     sides = [(0, 0), (padding_size, padding_size), (padding_size, padding_size), (0, 0)]
     return np.pad(images, sides, "reflect") if reflect else np.pad(images, sides)
+
+
+def cutout(image: np.ndarray) -> np.ndarray:
+    """Paints a square, half as wide as the image, in its mean colour (arXiv 1708.04552)."""
+    side, painted = len(image), image.copy()
+    row, column = (batches.cutout_chance() * side).astype(int)  # Its centre, so it may stick out.
+    rows, columns = (slice(max(x - side // 4, 0), x + side // 4) for x in (row, column))
+    painted[rows, columns] = image.mean(axis=(0, 1))
+    return painted
+
+
+def mixup(images: np.ndarray, labels: np.ndarray) -> batches.Batch:
+    """Blends each image with its neighbour, as the loss does their labels (arXiv 1710.09412)."""
+    share = 0.5 + batches.mixup_chance() / 2  # The larger part of a uniform draw, so alpha is 1.
+    neighbours = np.minimum(np.arange(len(images)) ^ 1, len(images) - 1)
+    blended = share * images + (1 - share) * images[neighbours]
+    return batches.Batch(blended, labels, labels[neighbours], share)
+
+
+def after_cropping(images: np.ndarray, labels: np.ndarray) -> batches.Batch:
+    if is_on("cutout"):
+        images = np.stack([cutout(image) for image in images])
+    return mixup(images, labels) if is_on("mixup") else batches.Batch(images, labels)
+
+
+def training_statistics(images: Images, normalization: str) -> dict[str, np.ndarray]:
+    """The values that `standardize` stores in the model."""
+    if normalization == "whiten":
+        return {}
+    total, squares, count = np.zeros(()), np.zeros(()), len(images.labels)
+    for rows in batches.index_batches(np.arange(count), 100):
+        pixels = images.plain(rows).astype(np.float64)
+        total, squares = total + pixels.sum(axis=0), squares + np.square(pixels).sum(axis=0)
+    mean, deviation = total / count, np.full(3, 128.0)
+    if normalization == "channels":
+        mean = mean.mean(axis=(0, 1))
+        deviation = np.sqrt(np.maximum(squares.mean(axis=(0, 1)) / count - mean**2, 1))
+    return {"input/mean": mean.astype(np.float32), "input/deviation": deviation.astype(np.float32)}
+
+
+def standardize(images: tf.Tensor, normalization: str) -> tf.Tensor:
+    """Subtracts the training images' mean, of each pixel or of each channel."""
+    shape = images.shape[1:] if normalization == "pixel_mean" else [3]
+    with tf.variable_scope("input"):
+        return (images - layers.fixed("mean", shape, 128)) / layers.fixed("deviation", [3], 128)
 
 
 def whiten_in_graph(images: tf.Tensor) -> tf.Tensor:

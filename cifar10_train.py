@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from trainkit.commands import command_line
@@ -17,15 +17,17 @@ import numpy as np
 
 import cifar10_input
 from cifar10_input import *  # noqa: F403  As in the original, `import *` passes these names on.
-from hyper_parameters import FLAGS, UserError
+from hyper_parameters import FLAGS, Settings, UserError
 from resnet import *  # noqa: F403
 from trainkit import console
 from trainkit.data import batches
 from trainkit.data.batches import Batch
+from trainkit.data.dataset import Images
 from trainkit.metrics import Score
 from trainkit.model import arrays
 from trainkit.nn import layers, randomness
 from trainkit.nn.network import Mode
+from trainkit.runs import summaries
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.run import Run
 from trainkit.runs.signals import Stopped, StopRequest
@@ -42,6 +44,7 @@ class Train:
     """A subclass may replace generate_augment_train_batch, loss and train_operation."""
 
     _smoothing = 0.0
+    _updated: list[str]  # The weights whose gradients a step reports.
 
     def train(self) -> Result:
         """Trains into logs_<version>/ with the values in FLAGS, or continues the run there."""
@@ -66,12 +69,13 @@ class Train:
             is_report_step = step % self.settings.report_freq == 0
             if is_report_step:  # Before the update, as in the original.
                 score = self.validate(step, full=self.settings.is_full_validation)
-                summaries = self.summarize(step, batch)
+                summary = self.summarize(step, batch)
 
             run.add_step(step, *self.step(step, batch))
 
             if is_report_step:
-                run.report(step, score, self._rate(step), summaries)
+                norms = summaries.gradient_norms(self._squares)
+                run.report(step, score, self._rate(step) | norms, summary)
             if step == steps[-1]:  # The last checkpoint waits for the last validation.
                 break
             if signal := max(self.cluster.gather_numbers(stop.received)):
@@ -113,7 +117,8 @@ class Train:
         weights = tf.trainable_variables()
         gradients = cluster.sum_over_replicas(optimizers.gradients(total_loss, weights))
         gradients = tf.tuple(gradients, control_inputs=[total_loss])  # A failure changes nothing.
-        updates = optimizers.apply(self.settings.optimizer, weights, gradients, self.lr_placeholder)
+        rule, momentum = self.settings.optimizer, self.settings.momentum
+        updates = optimizers.apply(rule, weights, gradients, self.lr_placeholder, momentum)
         return tf.group(updates), tf.no_op()
 
     def top_k_error(self, predictions: tf.Tensor, labels: tf.Tensor, k: int) -> tf.Tensor:
@@ -135,6 +140,8 @@ class Train:
             self.lr_placeholder = tf.placeholder(tf.float32, [], "learning_rate")
             self.inputs = {r: self.variables.placeholder(rows) for r in self.cluster.local_replicas}
             self.labels = {r: tf.placeholder(tf.int32, [rows], "labels") for r in self.inputs}
+            self._partners = {r: tf.placeholder(tf.int32, [rows], "partners") for r in self.inputs}
+            self._share = tf.placeholder(tf.float32, [], "share")
             self.train_ops, self.summary_op = {}, None
             for size in schedules.image_sizes(self.settings):
                 made = len(tf.global_variables())
@@ -150,7 +157,7 @@ class Train:
             self.variables.build_validation()
 
     def _replica_step(self, image_size: int) -> tf.Tensor:
-        """One replica's part of a step. Returns the whole batch's loss and error."""
+        """One replica's part of a step. Returns the loss, the error and the gradients' squares."""
         settings, graph = self.settings, self.cluster.graph
         replica, replicas = cluster.replica_index(), self.cluster.num_replicas
         labels, first_op = self.labels[replica], len(graph.get_operations())
@@ -165,11 +172,11 @@ class Train:
             outputs = self.variables.build(self.inputs[replica], mode, image_size)
 
         added = tf.losses.get_losses()  # By the network itself, with tf.losses.add_loss.
-        loss = functools.reduce(tf.add, added, self._smoothed_loss(outputs.logits, labels))
+        loss = functools.reduce(tf.add, added, self._mixed_loss(outputs.logits, replica))
         if trains_head_only(settings):
             self.inputs[replica] = outputs.features  # These are stored, so the body never runs.
         elif outputs.auxiliary_logits is not None:
-            loss += AUX_LOSS_WEIGHT * self._smoothed_loss(outputs.auxiliary_logits, labels)
+            loss += AUX_LOSS_WEIGHT * self._mixed_loss(outputs.auxiliary_logits, replica)
         # Replicas' losses and gradients are summed, so just one of them adds the weight decay.
         loss /= replicas
         if replica == 0 and tf.losses.get_regularization_losses():
@@ -179,12 +186,21 @@ class Train:
 
         updates = [] if trains_head_only(settings) else tf.get_collection(tf.GraphKeys.UPDATE_OPS)
         totals = cluster.sum_over_replicas([loss, error])
+        applied = len(tf.get_collection(optimizers.APPLIED))
         updates += tf.nest.flatten(self.train_operation(self.variables.global_step, loss, error))
+        self._updated, squares = (tf.get_collection(optimizers.APPLIED)[applied:] or [([], [])])[-1]
         randomness.make_stateless(graph.get_operations()[first_op:], seed)
         with tf.control_dependencies([update for update in updates if update is not None]):
             counted = cluster.set_own_copy(self.variables.global_step, self.step_placeholder + 1)
         with tf.control_dependencies([counted]):
-            return tf.stack(totals)
+            return tf.concat([tf.stack(totals), squares], 0)
+
+    def _mixed_loss(self, logits: tf.Tensor, replica: int) -> tf.Tensor:
+        loss = self._smoothed_loss(logits, self.labels[replica])
+        if not cifar10_input.is_on("mixup") or trains_head_only(self.settings):
+            return loss
+        other = self._smoothed_loss(logits, self._partners[replica])
+        return self._share * loss + (1 - self._share) * other
 
     def _smoothed(self, targets: tf.Tensor) -> tf.Tensor:
         self._has_smoothed = True
@@ -230,31 +246,55 @@ class Train:
 
     def batch(self, step: int) -> Batch:
         """This worker's share of a step's batch. It depends on the seed and the step alone."""
-        settings, images, workers = self.settings, self.dataset.train, self.cluster.num_workers
+        shape = [
+            self.settings.train_batch_size // self.cluster.num_workers,
+            *[self.dataset.input_size] * 2,
+            3,
+        ]
+        check = functools.partial(
+            edits.checked, shape=shape, network=self.variables.network, thoroughly=step == 0
+        )
+        share = self.cluster.worker, self.cluster.num_workers
+        return self.make_batch(self.settings, self.dataset.train, step, *share, check)
+
+    def make_batch(
+        self,
+        settings: Settings,
+        images: Images,
+        step: int,
+        worker: int = 0,
+        workers: int = 1,
+        check: Callable[[Any], Any] = tuple,
+    ) -> Batch:
         count, alternating = settings.train_batch_size // workers, settings.augmentation != "random"
-        with batches.Step(settings.seed, step, alternating, self.cluster.worker, workers).drawing():
+        with batches.Step(settings.seed, step, alternating, worker, workers).drawing():
             if trains_head_only(settings):
                 rows = batches.rows(len(images.labels), count)
                 return Batch(images.plain(rows), images.labels[rows])
             data = cifar10_input.TrainData(images, settings.padding_size, reflect=alternating)
             batch = self.generate_augment_train_batch(data, images.labels.copy(), count)
-        shape = [count, self.dataset.input_size, self.dataset.input_size, 3]
-        return edits.checked(batch, shape, self.variables.network, thoroughly=step == 0)
+            return cifar10_input.after_cropping(*check(batch))
 
     def step(self, step: int, batch: Batch) -> tuple[float, float]:
         """Runs one update. Returns the batch's loss and error from before it."""
         train_op = self.train_ops[schedules.image_size(self.settings, step)]
-        loss, error = self.cluster.run(train_op, self._feeds(step, batch))[0]
-        return float(loss), float(error)
+        loss, error, *squares = self.cluster.run(train_op, self._feeds(step, batch))[0].tolist()
+        self._squares = dict(zip(self._updated, squares, strict=True))
+        return loss, error
 
     def validate(self, step: int, *, full: bool) -> Score:
         return self.variables.validate(self.dataset.validation, step, full=full)
 
     def summarize(self, step: int, batch: Batch) -> bytes:
-        if self.summary_op is None or not self.cluster.is_chief:
+        if not self.cluster.is_chief:
             return b""
-        with self.variables.unchanged():
-            return bytes(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
+        parts = [summaries.of_weights(self.variables.kernels())]
+        if not trains_head_only(self.settings):
+            parts.append(summaries.of_batch(batch.inputs))
+        if self.summary_op is not None:
+            with self.variables.unchanged():
+                parts.append(self.cluster.session.run(self.summary_op, self._feeds(step, batch)))
+        return b"".join(parts)
 
     def _rate(self, step: int) -> dict[str, float]:
         is_used = self.lr_placeholder.consumers()
@@ -263,9 +303,14 @@ class Train:
     def _feeds(self, step: int, batch: Batch) -> dict[tf.Tensor, Any]:
         rate = schedules.learning_rate(self.settings, step)
         feeds: dict[tf.Tensor, Any] = {self.step_placeholder: step, self.lr_placeholder: rate}
-        shares = (np.split(values, len(self.inputs)) for values in batch)
-        for replica, inputs, labels in zip(self.inputs, *shares, strict=True):
-            feeds |= {self.inputs[replica]: inputs, self.labels[replica]: labels}
+        feeds[self._share] = batch.share
+        partners = batch.labels if batch.partners is None else batch.partners
+        for placeholders, values in (
+            (self.inputs, batch.inputs),
+            (self.labels, batch.labels),
+            (self._partners, partners),
+        ):
+            feeds |= zip(placeholders.values(), np.split(values, len(self.inputs)), strict=True)
         return feeds
 
 
@@ -282,7 +327,7 @@ def train(**flags: Any) -> Result:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line, and returns its exit status. FLAGS is left as it was."""
-    return command_line.run(sys.argv[1:] if arguments is None else arguments, Train().train_with)
+    return command_line.run(sys.argv[1:] if arguments is None else arguments, Train())
 
 
 if __name__ == "__main__":

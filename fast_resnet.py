@@ -45,6 +45,10 @@ class FastResNet(resnet.ResNet):
     def title(self) -> str:
         return super().title.replace("FastResNet", "fast ResNet")
 
+    @classmethod
+    def unused_fields(cls) -> list[str]:
+        return ["block", "normalization"]
+
     def check(self, settings: Settings) -> None:
         super().check(settings)
         if self.image_size < 12:

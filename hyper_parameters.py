@@ -20,38 +20,49 @@ class Settings(flags.Resolved):
 
     heading("The run")
     version: str = flag("test_110", "Names the run. It lives in logs_<version>/.", flags.NAME,
-                        commands="train eval predict export", affects_result=False)
+                        commands="train eval predict export inspect", affects_result=False)
     recipe: str = flag("classic", "A set of defaults. classic is the original's.",
-                       flags.OneOf(lambda: RECIPES))
-    seed: int = flag(0, "Decides the first weights, the data order, augmentation, dropout.", INDEX)
+                       flags.OneOf(lambda: RECIPES), commands="train inspect")
+    seed: int = flag(0, "Decides the first weights, the data order, augmentation, dropout.", INDEX,
+                     commands="train inspect")
 
     heading("Data")
     dataset: str = flag("cifar10", "folder is your own images, and shapes is synthetic. If you "
                         "give data_dir alone, its content decides.",
                         flags.OneOf(["cifar10", "cifar100", "shapes", "folder"]),
-                        commands="train check eval predict export")
+                        commands="train check eval predict export inspect")
     data_dir: str = flag("cifar10_data", "Your folder, .zip, .csv or .npz; or where CIFAR is, or "
                          "is downloaded to.", PATH,
-                         commands="train check eval predict export", affects_result=False)
+                         commands="train check eval predict export inspect", affects_result=False)
     validation_size: int = flag(0, "Training images to hold out. 0 validates on test ones.", INDEX)
+    train_size: int = flag(0, "Train on this many images, the same for every seed. 0: all.", INDEX)
+    random_labels: float = flag(0, "The part of the training labels drawn at random.", FRACTION)
     augment: str = flag("crop,flip", "What varies the training images.",
-                        flags.SomeOf(["crop", "flip", "shift"]))
-    padding_size: int = flag(2, "Pixels added on each side before the crop.", flags.between(0, 32))
+                        flags.SomeOf(["crop", "flip", "shift", "cutout", "mixup"]),
+                        commands="train inspect")
+    padding_size: int = flag(2, "Pixels added on each side before the crop.", flags.between(0, 32),
+                             commands="train inspect")
     augmentation: str = flag("random", "alternating reflects the padding, and flips each image in "
                              "every other epoch.", flags.OneOf(["random", "alternating"]))
     balance_classes: bool = flag(False, "Weigh each class alike, however few images it has.")
 
-    heading("The network")
+    heading("The network", commands="train inspect")
     model: str = flag("resnet", "resnet, inception_v3, or your own as module:Class.",
-                      commands="train eval predict export")
+                      commands="train eval predict export inspect")
     variant: str = flag("original", "The ResNet: original or fast. Inception: slim or torchvision.")
-    num_residual_blocks: int = flag(5, "The ResNet's n. It has 6n+2 layers.", COUNT)
+    block: str = flag("preact", "The ResNet's unit: preact, postact, plain, bottleneck or wide.")
+    num_residual_blocks: int = flag(5, "The ResNet's n. It has 6n+2 layers (bottleneck: 9n+2).",
+                                    COUNT)
     width: int = flag(16, "Channels of the ResNet's first stage. Later stages double them.",
                       flags.between(1, 2**20))
     depth_multiplier: float = flag(1.0, "Scales Inception's channels.", flags.between(0.001, 1000))
     image_size: int = flag(32, "Pixels a side. Inception takes 107 to 330; the ResNet, on photos, "
                            "a multiple of 4.", flags.between(1, 16384),
-                           commands="train check eval predict export")
+                           commands="train check eval predict export inspect")
+    initializer: str = flag("glorot", "Of the ResNet's weights.", flags.OneOf(["glorot", "he"]))
+    normalization: str = flag("whiten", "Of the ResNet's input: by each image itself, by the "
+                              "training mean of each pixel, or by that of each channel.",
+                              flags.OneOf(["whiten", "pixel_mean", "channels"]))
 
     heading("Training")
     train_steps: int = flag(80000, "Updates to run. Raise it to extend a run.", COUNT,
@@ -59,8 +70,11 @@ class Settings(flags.Resolved):
     epochs: float = flag(0, "The length in epochs, in place of train_steps.", NOT_NEGATIVE)
     train_batch_size: int = flag(128, "Images in a batch, over all devices together.", COUNT)
     optimizer: str = flag("momentum", "The update rule.", flags.OneOf(OPTIMIZERS))
+    momentum: float = flag(0.9, "The decay of the velocity, or Adam's first beta.",
+                           flags.between(0, 0.9999))
     schedule: str = flag("steps", "How the learning rate falls.", flags.OneOf(SCHEDULES))
     init_lr: float = flag(0.1, "The learning rate at the start.", POSITIVE)
+    warmup_steps: int = flag(0, "The first steps, which run at a tenth of the rate.", INDEX)
     lr_decay_factor: float = flag(0.1, "Multiplies the rate after each decay step.", FRACTION)
     decay_step0: int = flag(40000, "The rate first drops after this step.", INDEX)
     decay_step1: int = flag(60000, "The rate drops again after this step.", INDEX)
@@ -95,9 +109,12 @@ class Settings(flags.Resolved):
 
     heading("Using a model", commands="eval predict export", affects_result=False)
     test_ckpt_path: str = flag("", "A run, a checkpoint, pretrained:cifar10 or "
-                               "pretrained:imagenet. Empty: the run's newest.", PATH)
+                               "pretrained:imagenet. Empty: the run's newest.", PATH,
+                               commands="eval predict export inspect")
+    split: str = flag("test", "The part to score. Without a test part, it is validation.",
+                      flags.OneOf(["train", "validation", "test"]), commands="eval")
     test_batch_size: int = flag(125, "Images in a batch.", COUNT, commands="eval predict")
-    json: bool = flag(False, "Print JSON.", commands="eval predict")
+    json: bool = flag(False, "Print JSON.", commands="eval predict compare inspect")
     batch_statistics: bool = flag(False, "Normalise by each batch, as the original does.",
                                   commands="eval")
     tta: bool = flag(False, "Average over one-pixel shifts, and flips if training had them.",
@@ -106,7 +123,7 @@ class Settings(flags.Resolved):
     format: str = flag("saved_model", "What to export.",
                        flags.OneOf(["saved_model", "tflite", "onnx"]), commands="export")
     output: str = flag("", "A folder for pictures and tables. For export, the path to create.",
-                       PATH, commands="check eval export")
+                       PATH, commands="check eval export compare inspect")
 # fmt: on
 
 
@@ -152,6 +169,19 @@ RECIPES: dict[str, dict[str, Any]] = {
         "precision": "auto",
         "on_photos": {"epochs": 30, "train_batch_size": 32, "small_images": ""},
     },
+    "he2015": {
+        "block": "postact",
+        "initializer": "he",
+        "normalization": "pixel_mean",
+        "padding_size": 4,
+        "weight_decay": 1e-4,
+        "train_batch_size": 128,
+        "train_steps": 64000,
+        "init_lr": 0.1,
+        "decay_step0": 32000,
+        "decay_step1": 48000,
+        "on_photos": {"epochs": 30, "train_batch_size": 32},
+    },
     "finetune": {
         "init_from": "pretrained:imagenet",
         "freeze_body": True,
@@ -161,6 +191,12 @@ RECIPES: dict[str, dict[str, Any]] = {
         "init_lr": 0.01,
         "if_unfrozen": {"epochs": 4},
     },
+}
+
+# A recipe's rate suits its own optimiser. If you choose another, these come after the recipe.
+OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adam": {"init_lr": 0.001},
+    "muon": {"init_lr": 0.02},
 }
 
 FLAGS = flags.Flags(Settings)

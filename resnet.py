@@ -1,4 +1,4 @@
-"""The 6n+2 pre-activation ResNet for CIFAR (He et al., arXiv 1512.03385 and 1603.05027).
+"""The 6n+2 ResNet for CIFAR and its relatives (He et al., arXiv 1512.03385 and 1603.05027).
 
 Functions and variable names are those of wenxinxu's resnet-in-tensorflow. Called by themselves,
 they build exactly the original's graph. Training and evaluation run them through `ResNet`.
@@ -7,8 +7,10 @@ they build exactly the original's graph. Training and evaluation run them throug
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 import cifar10_input
 from hyper_parameters import FLAGS, Settings, UserError
@@ -17,6 +19,7 @@ from trainkit.nn.network import BUILDING, EndPoints, Mode, Network
 from trainkit.runtime import tf
 
 BN_EPSILON = 0.001
+PAPERS_BN_EPSILON = 1e-5  # Of the other blocks, as in Caffe and Torch.
 
 
 def current_mode() -> Mode:
@@ -27,7 +30,7 @@ def current_mode() -> Mode:
 def _network() -> Any:
     """The ResNet being built. A subclass may have a convolution or an activation of its own."""
     network = current_mode().network
-    return network if isinstance(network, ResNet) else ResNet()
+    return network if isinstance(network, ResNet) else _ORIGINAL
 
 
 def activation_summary(x: tf.Tensor) -> None:
@@ -39,19 +42,27 @@ def activation_summary(x: tf.Tensor) -> None:
         tf.summary.scalar(name + "/sparsity", tf.reduce_mean(tf.cast(tf.equal(x, 0), tf.float32)))
 
 
+def _he() -> Any:
+    is_asked_for = _network().initializer == "he"
+    return (
+        tf.variance_scaling_initializer(2, "fan_in", "untruncated_normal") if is_asked_for else None
+    )
+
+
 def create_variables(
     name: str, shape: Sequence[int], initializer: Any = None, is_fc_layer: bool = False
 ) -> tf.Variable:
     """Returns a variable with weight decay. As in the original, `is_fc_layer` changes nothing."""
-    initializer = tf.glorot_uniform_initializer() if initializer is None else initializer
+    if initializer is None:
+        initializer = _he() or tf.glorot_uniform_initializer()
     regularizer = layers.l2_penalty(current_mode().weight_decay)
     return tf.get_variable(name, shape, initializer=initializer, regularizer=regularizer)
 
 
 def output_layer(input_layer: tf.Tensor, num_labels: int) -> tf.Tensor:
     """The fully connected layer: [batch, features] to [batch, num_labels] logits."""
-    uniform = tf.variance_scaling_initializer(1.0, "fan_in", "uniform")
-    weights = create_variables("fc_weights", [input_layer.shape[-1], num_labels], uniform, True)
+    first = _he() or tf.variance_scaling_initializer(1.0, "fan_in", "uniform")
+    weights = create_variables("fc_weights", [input_layer.shape[-1], num_labels], first, True)
     bias = create_variables("fc_bias", [num_labels], tf.zeros_initializer())
     return tf.matmul(input_layer, weights) + bias
 
@@ -59,7 +70,8 @@ def output_layer(input_layer: tf.Tensor, num_labels: int) -> tf.Tensor:
 def batch_normalization_layer(input_layer: tf.Tensor, dimension: int) -> tf.Tensor:
     """Normalises each of the `dimension` channels."""
     statistics, gamma = current_mode().statistics, _network().fixed_gamma
-    return layers.batch_norm(input_layer, dimension, statistics, BN_EPSILON, gamma)
+    epsilon = BN_EPSILON if _network().block == "preact" else PAPERS_BN_EPSILON
+    return layers.batch_norm(input_layer, dimension, statistics, epsilon, gamma)
 
 
 def _conv(x: tf.Tensor, filter_shape: Sequence[int], stride: int) -> tf.Tensor:
@@ -107,22 +119,90 @@ def residual_block(
 
     shortcut = input_layer
     if stride == 2:
-        before = input_channel // 2
-        shortcut = tf.nn.avg_pool(shortcut, 2, 2, "VALID")
-        shortcut = tf.pad(shortcut, [[0, 0], [0, 0], [0, 0], [before, input_channel - before]])
+        shortcut = _doubled(tf.nn.avg_pool(shortcut, 2, 2, "VALID"))
     return residual + shortcut
+
+
+def _doubled(x: tf.Tensor) -> tf.Tensor:
+    """Adds as many channels of zeros as there are channels, half on each side."""
+    before = x.shape[-1] // 2
+    return tf.pad(x, [[0, 0], [0, 0], [0, 0], [before, x.shape[-1] - before]])
+
+
+# The choices of --block. Only the original's needs to know whether it is the first.
+
+
+def preact(x: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
+    return residual_block(x, channels, is_first)
+
+
+def _conv_bn_relu_conv_bn(x: tf.Tensor, channels: int, stride: int) -> tf.Tensor:
+    with tf.variable_scope("conv1_in_block"):
+        x = conv_bn_relu_layer(x, [3, 3, x.shape[-1], channels], stride)
+    with tf.variable_scope("conv2_in_block"):
+        return batch_normalization_layer(_conv(x, [3, 3, channels, channels], 1), channels)
+
+
+def postact(x: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
+    """He et al. 2015, with the shortcut of their option A: every second pixel."""
+    shortcut = x if stride == 1 else _doubled(tf.nn.avg_pool(x, 1, stride, "VALID"))
+    return _network().activation(_conv_bn_relu_conv_bn(x, channels, stride) + shortcut)
+
+
+def plain(x: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
+    return _network().activation(_conv_bn_relu_conv_bn(x, channels, stride))
+
+
+def _projecting(x: tf.Tensor, convolutions: list[tuple[int, int]], stride: int) -> tf.Tensor:
+    """Pre-activation layers, each given as kernel and channels, and a shortcut that may project."""
+    (kernel, channels), *others = convolutions
+    with tf.variable_scope("conv1_in_block"):
+        activated = _bn_relu(x)
+        net = _conv(activated, [kernel, kernel, x.shape[-1], channels], stride)
+    for number, (kernel, channels) in enumerate(others, 2):
+        with tf.variable_scope(f"conv{number}_in_block"):
+            net = bn_relu_conv_layer(net, [kernel, kernel, net.shape[-1], channels], 1)
+    if x.shape[-1] != channels:
+        with tf.variable_scope("projection"):
+            x = _conv(activated, [1, 1, x.shape[-1], channels], stride)
+    return net + x
+
+
+def bottleneck(x: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
+    """He et al. 2016."""
+    return _projecting(x, [(1, channels), (3, channels), (1, 4 * channels)], stride)
+
+
+def wide(x: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
+    """Zagoruyko and Komodakis, arXiv 1605.07146."""
+    return _projecting(x, [(3, channels), (3, channels)], stride)
+
+
+BLOCKS: dict[str, Callable[[tf.Tensor, int, int, bool], tf.Tensor]] = {
+    block.__name__: block for block in (preact, postact, plain, bottleneck, wide)
+}
+_ACTIVATED_AT_THEIR_END = ("postact", "plain")
 
 
 @dataclasses.dataclass(frozen=True)
 class ResNet(Network):
     num_residual_blocks: int = Settings.num_residual_blocks
     width: int = Settings.width
+    block: str = Settings.block
+    initializer: str = Settings.initializer
+    normalization: str = Settings.normalization
 
     def normalize(self, pixels: tf.Tensor) -> tf.Tensor:
-        return cifar10_input.whitening_image(pixels)
+        """The other normalisations need stored values, so the body does them."""
+        return cifar10_input.whitening_image(pixels) if self.normalization == "whiten" else pixels
+
+    def weights_from_data(self, images: Any) -> dict[str, np.ndarray]:
+        return cifar10_input.training_statistics(images, self.normalization)
 
     def body(self, images: tf.Tensor, mode: Mode) -> EndPoints:
         end_points = {}
+        if self.normalization != "whiten":
+            images = cifar10_input.standardize(images, self.normalization)
         with tf.variable_scope("conv0"):
             net = end_points["conv0"] = self.stem(images, mode)
             activation_summary(net)
@@ -130,15 +210,16 @@ class ResNet(Network):
         for stage in (1, 2, 3):
             channels = self.width * 2 ** (stage - 1)
             for index in range(self.num_residual_blocks):
-                name = f"conv{stage}_{index}"
+                name, stride = f"conv{stage}_{index}", 2 if stage > 1 and index == 0 else 1
                 with tf.variable_scope(name):
-                    net = end_points[name] = self.block(net, channels, name == "conv1_0")
+                    net = end_points[name] = self.unit(net, channels, stride, name == "conv1_0")
                     activation_summary(net)
                 if name == self.last_end_point:
                     return end_points
 
         with tf.variable_scope("fc"):
-            end_points["fc"] = tf.reduce_mean(tf.cast(_bn_relu(net), tf.float32), [1, 2])
+            net = net if self.block in _ACTIVATED_AT_THEIR_END else _bn_relu(net)
+            end_points["fc"] = tf.reduce_mean(tf.cast(net, tf.float32), [1, 2])
         return end_points
 
     def head(self, features: tf.Tensor, mode: Mode) -> tf.Tensor:
@@ -148,14 +229,19 @@ class ResNet(Network):
     # The parts that a subclass is likely to replace.
 
     def stem(self, images: tf.Tensor, mode: Mode) -> tf.Tensor:
-        shape = [3, 3, images.shape[-1], self.width]
-        return conv_bn_relu_layer(tf.cast(images, mode.dtype), shape, 1)
+        shape = [3, 3, images.shape[-1], 16 if self.block == "wide" else self.width]
+        is_bare = self.block in ("bottleneck", "wide")  # Their first block activates it.
+        return (_conv if is_bare else conv_bn_relu_layer)(tf.cast(images, mode.dtype), shape, 1)
 
-    def block(self, net: tf.Tensor, channels: int, first_block: bool) -> tf.Tensor:
-        return residual_block(net, channels, first_block)
+    def unit(self, net: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
+        return BLOCKS[self.block](net, channels, stride, is_first)
 
     def convolution(self, x: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Tensor:
-        return layers.conv2d(x, filters, stride)
+        if stride == 1 or filters.shape[0] == 1 or self.block == "preact":
+            return layers.conv2d(x, filters, stride)
+        # The papers pad every side. With a stride, TensorFlow's SAME would pad two sides only.
+        margin = [filters.shape[0] // 2] * 2
+        return layers.conv2d(tf.pad(x, [[0, 0], margin, margin, [0, 0]]), filters, stride, "VALID")
 
     def activation(self, x: tf.Tensor) -> tf.Tensor:
         return tf.nn.relu(x)
@@ -166,15 +252,27 @@ class ResNet(Network):
 
     @property
     def title(self) -> str:
+        per_block, others = {"bottleneck": (9, 2), "wide": (6, 4)}.get(self.block, (6, 2))
+        depth = per_block * self.num_residual_blocks + others
+        block = f"{self.block} " if self.block != "preact" else ""
         width = f" of width {self.width}" if self.width != 16 else ""
-        return f"{type(self).__name__}-{6 * self.num_residual_blocks + 2}{width}"
+        return f"{block}{type(self).__name__}-{depth}{width}"
+
+    @classmethod
+    def unused_fields(cls) -> list[str]:
+        return ["normalization"] * (cls.normalize is not ResNet.normalize)
 
     def check(self, settings: Settings) -> None:
         size, data = self.image_size, settings.dataset
+        if self.block not in BLOCKS:
+            raise UserError(f"--block must be one of {', '.join(BLOCKS)}, not {self.block!r}.")
         if data != "folder" and size != 32:
             raise UserError(f"--image_size={size} is for photos. The ResNet sees {data} at 32.")
         if size % 4 or self.width % 2:
             raise UserError("The ResNet's --image_size must be a multiple of 4, and --width even.")
+
+
+_ORIGINAL = ResNet(block="preact", initializer="glorot", normalization="whiten")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,7 +296,9 @@ def inference(
         )
     if options.weight_decay is not None:
         mode = dataclasses.replace(mode, weight_decay=options.weight_decay)
-    network = ResNet(n, options.width, num_classes=options.num_classes)
+    network = dataclasses.replace(
+        _ORIGINAL, num_residual_blocks=n, width=options.width, num_classes=options.num_classes
+    )
     with tf.variable_scope(tf.get_variable_scope(), reuse=reuse, auxiliary_name_scope=False):
         return network.build(input_tensor_batch, mode).logits
 

@@ -160,6 +160,51 @@ def _torch_resnet() -> Any:
     )
 
 
+def _torch_papers_resnet(block: str, n: int) -> Any:
+    from torch import nn
+
+    def activated(channels: int) -> list[Any]:
+        return [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
+
+    def conv(before: int, after: int, kernel: int, stride: int = 1) -> Any:
+        return nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+
+    class Postact(nn.Module):
+        def __init__(self, before: int, after: int, stride: int) -> None:
+            super().__init__()
+            self.sides = (0, 0, 0, 0, before // 2, before // 2) if stride == 2 else None
+            first = [conv(before, after, 3, stride), *activated(after)]
+            self.residual = nn.Sequential(*first, conv(after, after, 3), nn.BatchNorm2d(after))
+
+        def forward(self, x: Any) -> Any:
+            shortcut = nn.functional.pad(x[:, :, ::2, ::2], self.sides) if self.sides else x
+            return nn.functional.relu(self.residual(x) + shortcut, inplace=True)
+
+    class Bottleneck(nn.Module):
+        def __init__(self, before: int, after: int, stride: int) -> None:
+            super().__init__()
+            inner, self.first = after // 4, nn.Sequential(*activated(before))
+            self.residual = nn.Sequential(
+                *[conv(before, inner, 1, stride), *activated(inner), conv(inner, inner, 3)],
+                *[*activated(inner), conv(inner, after, 1)],
+            )
+            self.projection = conv(before, after, 1, stride) if before != after else None
+
+        def forward(self, x: Any) -> Any:
+            first = self.first(x)
+            return self.residual(first) + (self.projection(first) if self.projection else x)
+
+    is_post = block == "postact"
+    widths = [16, *(width * (1 if is_post else 4) for width in (16, 32, 64) for _ in range(n))]
+    units = [
+        (Postact if is_post else Bottleneck)(before, after, 1 + (index in (n, 2 * n)))
+        for index, (before, after) in enumerate(itertools.pairwise(widths))
+    ]
+    body = [*activated(16), *units] if is_post else [*units, *activated(widths[-1])]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
+    return nn.Sequential(conv(3, 16, 3), *body, *head)
+
+
 def _torch_inception() -> Any:
     import torchvision
 
@@ -194,6 +239,14 @@ CONTENDERS: dict[str, Callable[[], Steps]] = {
     "resnet_report": our_report,
     "original_resnet": original_resnet,
     "torch_resnet": partial(torch_steps, _torch_resnet, 32, 128, training=True),
+    "postact": partial(our_training, {"recipe": "he2015", "num_residual_blocks": 3}),
+    "torch_postact": partial(
+        torch_steps, partial(_torch_papers_resnet, "postact", 3), 32, 128, True
+    ),
+    "bottleneck": partial(our_training, {"block": "bottleneck", "num_residual_blocks": 3}),
+    "torch_bottleneck": partial(
+        torch_steps, partial(_torch_papers_resnet, "bottleneck", 3), 32, 128, True
+    ),
     "resnet_eval": partial(our_evaluation, "resnet", "original", 32, 125),
     "torch_resnet_eval": partial(torch_steps, _torch_resnet, 32, 125, training=False),
     "inception": partial(our_training, INCEPTION),

@@ -16,7 +16,10 @@ def main() -> None:
     run = loading.load(sys.argv[1])
     with Classifier(run) as classifier:
         answers = behaviour.observe(classifier.logits, run.description.input_size)
-    description = dataclasses.replace(run.description, behaviour=answers, kept=[], run_id="")
+    fields = vars(run.description.network())  # All of them, so that no edited default matters.
+    description = dataclasses.replace(
+        run.description, fields=fields, behaviour=answers, kept=[], run_id=""
+    )
     Checkpoint("", description, run.weights).write(loading.PRETRAINED_CIFAR10)
 
 

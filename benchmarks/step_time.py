@@ -19,6 +19,8 @@ Contender = subprocess.Popen[str]
 CASES = {
     "resnet_train": (6, ["resnet", "resnet_without_input", "torch_resnet", "original_resnet"]),
     "resnet_report": (1, ["resnet", "resnet_report"]),
+    "postact": (6, ["postact", "torch_postact"]),
+    "bottleneck": (3, ["bottleneck", "torch_bottleneck"]),
     "resnet_eval": (12, ["resnet_eval", "torch_resnet_eval"]),
     "inception_train": (1, ["inception", "torch_inception"]),
     "inception_eval": (2, ["inception_eval", "torch_inception_eval"]),

@@ -5,9 +5,9 @@ from resnet import tf
 
 
 class SEResNet(resnet.ResNet):
-    def block(self, net: tf.Tensor, channels: int, first_block: bool) -> tf.Tensor:
-        net = resnet.residual_block(net, channels, first_block)
+    def unit(self, net: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
+        net = super().unit(net, channels, stride, is_first)
         with tf.variable_scope("excite"):
             summary = tf.reduce_mean(tf.cast(net, tf.float32), [1, 2])
-            gates = 2 * tf.sigmoid(resnet.output_layer(summary, channels))
+            gates = 2 * tf.sigmoid(resnet.output_layer(summary, net.shape[-1]))
         return tf.nn.dropout(net * tf.cast(gates, net.dtype)[:, None, None], rate=0.05)

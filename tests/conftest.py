@@ -37,7 +37,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", HF_HOME)  # It would follow the next one.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setattr(cifar, "MIRROR_URL", "unreachable://")
-    monkeypatch.setattr(plots, "curves", lambda rows, title: b"")  # A third of a tiny run's time.
+    monkeypatch.setattr(plots, "curves", lambda *arguments: b"")  # A third of a tiny run's time.
     saved = flagsaver.save_flag_values(FLAGS)
     yield
     flagsaver.restore_flag_values(saved, FLAGS)

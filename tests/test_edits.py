@@ -68,7 +68,7 @@ def project(tmp_path):
 
 def test_a_recipe_cannot_ask_for_what_does_not_exist(project):
     refusals = {
-        '{"schedule": "cosine"}': "schedule must be one of steps, linear, but it is 'cosine'",
+        '{"schedule": "wave"}': "schedule must be one of steps, linear, cosine, but it is 'wave'",
         '{"augmentation": "none"}': "augmentation must be one of random, alternating",
         '{"learning_rate": 1}': "no flag --learning_rate, but the recipe r2 sets it",
         '{"init_lr": -1}': "In the recipe r3, init_lr must be above 0",
@@ -85,12 +85,12 @@ def test_a_recipe_cannot_ask_for_what_does_not_exist(project):
 
 
 def test_a_new_schedule_is_one_function_and_its_needs_are_found(project):
-    cosine = '{"cosine": lambda s, step: s.init_lr * math.cos(step / s.train_steps), '
-    project.edit("trainkit/training/schedules.py", '{"steps": ', cosine + '"steps": ')
-    project.train(**TOY, schedule="cosine")
+    wave = '"wave": lambda s, step: s.init_lr * math.cos(step / s.train_steps), '
+    project.edit("trainkit/training/schedules.py", '"steps": ', wave + '"steps": ')
+    project.train(**TOY, schedule="wave")
     assert events_of("logs_a")["learning_rate"][1] == (4, pytest.approx(0.1 * np.cos(4 / 6)))
     assert "decay_step0" not in settings_of("a")
-    assert "cannot change" in project.train(**TOY, schedule="cosine", train_steps=9, status=1).err
+    assert "cannot change" in project.train(**TOY, schedule="wave", train_steps=9, status=1).err
 
 
 def test_a_renamed_finetune_freezes_the_body_and_runs_its_own_epochs_on_photos(

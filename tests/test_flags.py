@@ -60,6 +60,17 @@ def test_defaults_are_the_originals():
         ("--dataset=shapes --num_residual_blocks=1 --epochs=1e20", "The most is"),
         ("--weight_decay=1e300", "--weight_decay must be"),
         ("--freeze_body", "Give --init_from"),
+        ("--block=dense", "must be one of preact, postact"),
+        ("--recipe=fast --block=postact", "FastResNet has its own"),
+        ("--model=inception_v3 --block=wide", "ResNet's"),
+        ("--optimizer=muon --momentum=0.5", "Muon has its own"),
+        ("--augment=crop,rotate", "a list from crop, flip"),
+        ("--augment=flip --padding_size=4", "no crop"),
+        ("--dataset=shapes --train_size=6001", "--train_size must be between 10"),
+        ("compare", "needs runs"),
+        ("compare logs_none", "no checkpoint at logs_none"),
+        ("inspect cat.jpg", "into --output"),
+        ("inspect --test_ckpt_path=pretrained:cifar10 --width=8", "for an untrained network"),
         ("--width=7", "--width even"),
         ("--small_images=24", "pairs of fractions"),
         ("--model=vgg", "module:Class"),
@@ -92,7 +103,7 @@ def test_help_lists_our_flags_only_and_a_commands_help_only_its_own(command):
             "test_ckpt_path",
             "test_batch_size",
         ),
-        *("json", "batch_statistics", "tta", "output"),
+        *("json", "batch_statistics", "tta", "output", "split"),
     }
 
 

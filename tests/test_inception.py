@@ -208,7 +208,7 @@ def test_a_slim_checkpoint_is_recognised(reference, seeded, slim_arrays, command
     assert "[batch, 1001]" in command("export", test_ckpt_path="slim", output="model").out
     photos = make_photos("photos", count=2)
     command(recipe="finetune", init_from="slim", dataset="folder", data_dir=photos, train_steps=1)
-    name = "InceptionV3/Mixed_7c/Branch_0/Conv2d_0a_1x1/weights"
+    name = "InceptionV3/Mixed_5b/Branch_0/Conv2d_0a_1x1/weights"
     np.testing.assert_equal(arrays_of("logs_test_110")[name], arrays[name])
 
 

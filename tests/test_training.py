@@ -50,11 +50,19 @@ def test_tensorboard_finds_every_tag(trained):
     events = EventAccumulator(str(trained)).Reload()
     four = ["train_loss", "train_top1_error", "val_loss", "val_top1_error"]
     layers = ["conv0/Relu", "conv1_0/add", "conv2_0/add", "conv3_0/add"]
-    assert set(events.Tags()["histograms"]) == {f"{name}/activations" for name in layers}
+    scopes = ["conv0", *(f"conv{stage}_0/conv{i}_in_block" for stage in (1, 2, 3) for i in (1, 2))]
+    assert set(events.Tags()["histograms"]) == {
+        *(f"{name}/activations" for name in layers),
+        *(f"weights/{scope}/conv" for scope in scopes),
+        "weights/fc/fc_weights",
+    }
+    assert events.Images("training_batch")[0].width == 8 * 32
     assert set(events.Tags()["scalars"]) == {
         *four,
         *(f"{name}_avg" for name in four),
         *(f"{name}/sparsity" for name in layers),
+        *(f"gradient_norm/{scope}" for scope in [*scopes, "fc"]),
+        *("train_loss_mean", "train_top1_error_mean", "val_top1_error_steady"),
         "learning_rate",
         "full_validation_error",
     }
@@ -209,7 +217,7 @@ def test_muon_follows_the_gradients_singular_vectors():
     start, gradient = random.normal(size=(2, 3, 3, 4, 5)).astype(np.float32)
     with tf.Graph().as_default(), tf.Session() as session:
         weights = tf.get_variable("w", initializer=start)
-        update = optimizers.apply("muon", [weights], [tf.constant(gradient)], tf.constant(0.1))
+        update = optimizers.apply("muon", [weights], [tf.constant(gradient)], tf.constant(0.1), 0.9)
         session.run(tf.global_variables_initializer())
         session.run(update)
         step = (start * np.sqrt(5) / np.linalg.norm(start) - session.run(weights)) / 0.1

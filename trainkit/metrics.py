@@ -9,6 +9,7 @@ class Score(NamedTuple):
     loss: float
     error: float
     balanced_error: float
+    steady_error: float  # On more images, which are the same in every report and every run.
     is_full: bool  # Whether every image was scored.
 
 
@@ -16,6 +17,18 @@ def balanced_error(wrong: np.ndarray, labels: np.ndarray) -> float:
     """The mean of the classes' errors, so that a rare class counts as much as a common one."""
     counts = np.bincount(labels)
     return float(np.mean(np.bincount(labels, wrong)[counts > 0] / counts[counts > 0]))
+
+
+def interval(wrong: int, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval for the error on other images of the same kind."""
+    z = 1.959964
+    centre, spread = wrong + z**2 / 2, z * (wrong * (count - wrong) / count + z**2 / 4) ** 0.5
+    return max((centre - spread) / (count + z**2), 0), min((centre + spread) / (count + z**2), 1)
+
+
+def describe_count(wrong: int, count: int) -> str:
+    low, high = interval(wrong, count)
+    return f"{wrong:,} of {count:,} wrong, 95% interval {low:.2%} to {high:.2%}"
 
 
 def commonest_class(labels: np.ndarray) -> tuple[int, float]:

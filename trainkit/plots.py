@@ -9,7 +9,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def _matplotlib() -> Iterator[None]:
     if backend and is_first:  # In the notebook itself, its own plots still need it.
         with contextlib.suppress(ValueError):
             matplotlib.rcParams["backend"] = backend
-    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True}):
+    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": True, "pdf.fonttype": 42}):
         yield
 
 
@@ -49,21 +49,25 @@ def _literal(text: str, limit: int = 200) -> str:
 
 
 def _png(figure: Figure) -> bytes:
+    return _saved(figure, "png")
+
+
+def _saved(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer, format="png")
+        figure.savefig(buffer, format=kind)
     return buffer.getvalue()
 
 
 @_matplotlib()
-def curves(rows: Sequence[tuple[int, float, float]], title: str) -> bytes:
+def curves(rows: Sequence[tuple[int, float, float]], title: str, part: str = "validation") -> bytes:
     figure = _figure(7, 4.2, title)
     axes = figure.subplots()
     steps, train, validation = np.reshape(rows, (-1, 3)).T
     marker = "." if len(rows) < 50 else ""
-    axes.plot(steps, 100 * train, marker=marker, label="training (one batch)")
-    axes.plot(steps, 100 * validation, marker=marker, label="validation")
+    axes.plot(steps, 100 * train, marker=marker, label="training (mean since the last point)")
+    axes.plot(steps, 100 * validation, marker=marker, label=part)
     axes.set(xlabel="step", ylabel="top-1 error (%)", ylim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend()
@@ -133,3 +137,66 @@ def sheet(rows: Sequence[tuple[str, Sequence[tuple[np.ndarray, str]]]], title: s
             axes.imshow(image)
             axes.set_xlabel("\n".join(_literal(line, 22) for line in caption.splitlines()), size=7)
     return _png(figure)
+
+
+@_matplotlib()
+def grid(tiles: Sequence[tuple[np.ndarray, str]], title: str) -> bytes:
+    rows, has_captions = -(-len(tiles) // 8), any(caption for _, caption in tiles)
+    figure = _figure(9, (1.1 + 0.25 * has_captions) * rows + 0.6, title)
+    cells = figure.subplots(rows, 8, squeeze=False).ravel()
+    for axes in cells:
+        axes.set_axis_off()
+    for axes, (image, caption) in zip(cells, tiles, strict=False):
+        axes.imshow(image)
+        axes.set_title("\n".join(_literal(line, 18) for line in caption.splitlines()), size=8)
+    return _png(figure)
+
+
+@_matplotlib()
+def responses(deviations: Sequence[float], title: str) -> bytes:
+    """As Figure 7 of He et al. 2015."""
+    figure = _figure(7, 5, title)
+    orders = {"in order": deviations, "sorted by size": sorted(deviations, reverse=True)}
+    for axes, (order, values) in zip(figure.subplots(2), orders.items(), strict=True):
+        axes.plot(range(1, len(values) + 1), values, marker=".")
+        axes.set(
+            xlabel=f"batch-norm layer, {order}",
+            ylabel="standard deviation",
+            ylim=(0, 1.1 * max(values) + 1e-9),
+        )
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.3)
+    return _png(figure)
+
+
+class Band(NamedTuple):
+    label: str
+    steps: np.ndarray
+    train: np.ndarray  # A row of errors for each run.
+    held: np.ndarray
+
+
+@_matplotlib()
+def comparison(bands: Sequence[Band], part: str) -> dict[str, bytes]:
+    """As Figure 6 of He et al. 2015, in PNG and PDF."""
+    from matplotlib import colormaps
+
+    labels = [textwrap.fill(_literal(band.label), 90) for band in bands]
+    spread = " Shades span the seeds." * any(len(band.held) > 1 for band in bands)
+    height = 4.6 + 0.2 * sum(label.count("\n") + 1 for label in labels)
+    figure = _figure(7.5, height, f"Bold: {part} error. Dashed: training error.{spread}")
+    axes, lines = figure.subplots(), []
+    colours = colormaps["tab10" if len(bands) <= 10 else "turbo"].resampled(max(len(bands), 10))
+    for index, band in enumerate(bands):
+        for errors, style in ((band.train, {"lw": 1, "ls": "--"}), (band.held, {"lw": 2})):
+            line = axes.plot(band.steps, 100 * errors.mean(axis=0), color=colours(index), **style)
+            low, high = 100 * errors.min(axis=0), 100 * errors.max(axis=0)
+            axes.fill_between(band.steps, low, high, color=colours(index), alpha=0.15, lw=0)
+        lines += line
+    worst = max(100 * max(band.held[:, -1].max(), band.train[:, -1].max()) for band in bands)
+    axes.set(
+        xlabel="step", ylabel="error (%)", ylim=(0, min(max(2.5 * worst, 20), 100)), xlim=(0, None)
+    )
+    axes.grid(alpha=0.3)
+    figure.legend(lines, labels, loc="outside lower center", frameon=False, fontsize=9)
+    return {"png": _png(figure), "pdf": _saved(figure, "pdf")}

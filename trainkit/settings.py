@@ -1,6 +1,7 @@
 """From the defaults, the tables and the flags to one checked Settings."""
 
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -9,11 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from hyper_parameters import FLAGS, MODEL_DEFAULTS, PHOTO_DEFAULTS, RECIPES, Settings
+from hyper_parameters import (
+    FLAGS,
+    MODEL_DEFAULTS,
+    OPTIMIZER_DEFAULTS,
+    PHOTO_DEFAULTS,
+    RECIPES,
+    Settings,
+)
 from trainkit.data.sources import with_kind
 from trainkit.errors import UserError
 from trainkit.flags import COUNT, PATH
-from trainkit.nn.network import is_users, look_up
+from trainkit.nn.network import ORIGINAL_RESNET, Network, is_users, look_up
 from trainkit.training.schedules import rate_depends_on
 
 Values = Mapping[str, Any]
@@ -21,9 +29,12 @@ Values = Mapping[str, Any]
 _DECAY_STEPS = ("decay_step0", "decay_step1")
 _AUGMENTING = ("augment", "padding_size", "augmentation", "small_images")
 _LENGTHS = {"epochs", "train_steps"}
-_NETWORK_SIZES = {
+_NETWORK_FIELDS = {
     "num_residual_blocks": "the ResNet's",
     "width": "the ResNet's",
+    "block": "the ResNet's",
+    "initializer": "the ResNet's",
+    "normalization": "the ResNet's",
     "depth_multiplier": "Inception's",
 }
 _CONDITIONS: dict[str, Callable[[Values], bool]] = {
@@ -94,6 +105,10 @@ def _tables(defaults: Values, later: Values) -> list[Values]:
     photos = {"on_photos": _checked(PHOTO_DEFAULTS, "train", "PHOTO_DEFAULTS")}
     holding = ["", *(condition for condition, holds in _CONDITIONS.items() if holds(chosen))]
     tables = [table[key] for table in (photos, model, recipe) for key in holding if key in table]
+    if chosen["optimizer"] != recipe[""].get("optimizer"):
+        tables.append(
+            _checked(OPTIMIZER_DEFAULTS.get(chosen["optimizer"], {}), "train", "OPTIMIZER_DEFAULTS")
+        )
     network = look_up(chosen["model"], _merged(defaults, *tables, later)["variant"])
     own = {name: value for name, value in network.own_defaults().items() if name in defaults}
     return [_checked(own, "train", network.__name__), *tables]
@@ -188,8 +203,14 @@ def trains_head_only(settings: Settings) -> bool:
 def why_unused(settings: Settings, name: str) -> str | None:
     """Says why training with these settings would ignore one of them, if it would."""
     model, on_photos = settings.model, settings.dataset == "folder"
-    if name in _NETWORK_SIZES and name not in look_up(model, settings.variant).field_names():
-        return f"it is {_NETWORK_SIZES[name]}, and {model} has no such field"
+    if name in _NETWORK_FIELDS and name not in look_up(model, settings.variant).field_names():
+        return f"it is {_NETWORK_FIELDS[name]}, and {model} has no such field"
+    if name in _NETWORK_FIELDS and name in look_up(model, settings.variant).unused_fields():
+        return f"{look_up(model, settings.variant).__name__} has its own"
+    if name == "initializer" and settings.init_from:
+        return "the weights come from --init_from"
+    if name == "momentum" and settings.optimizer == "muon":
+        return "Muon has its own"
     if name == "variant" and is_users(model):
         return f"{model} names the class already"
     if name in ("lr_decay_factor", *_DECAY_STEPS) and name not in rate_depends_on(settings):
@@ -223,3 +244,41 @@ def used(settings: Settings) -> dict[str, Any]:
     """The settings that a training run uses, which are the ones that it records."""
     names = [name for name in FLAGS.of_command("train") if not why_unused(settings, name)]
     return {name: getattr(settings, name) for name in names}
+
+
+def refuse_unused(settings: Settings) -> None:
+    for name in settings.given:
+        if reason := why_unused(settings, name):
+            raise UserError(f"--{name} would have no effect: {reason}.")
+
+
+def of_run(stored: Values) -> Settings:
+    """A run's recorded settings. What it did not use has its default."""
+    known = {field.name for field in dataclasses.fields(Settings)}
+    settings = Settings(**{name: value for name, value in stored.items() if name in known})
+    return settings if "padding_size" in stored else dataclasses.replace(settings, padding_size=0)
+
+
+def network_of(
+    settings: Settings, num_classes: int = 10, head_inputs: Sequence[str] = ()
+) -> Network:
+    kind = look_up(settings.model, settings.variant)
+    fields = {
+        name: getattr(settings, name) for name in kind.field_names() if name in FLAGS.declared
+    }
+    fields |= {name: ORIGINAL_RESNET[name] for name in kind.unused_fields()}
+    try:
+        network = kind(num_classes=num_classes, head_inputs=tuple(head_inputs), **fields)
+        json.dumps(vars(network))
+    except TypeError as error:
+        raise UserError(
+            f"Each field of {kind.__name__} must be a setting or have a default, and must be a "
+            f"number, a string or a tuple of them: {error}."
+        ) from error
+    for name, value in vars(network).items():
+        if isinstance(value, str) and (os.path.isabs(value) or value.startswith("~")):
+            raise UserError(
+                f"The field {name} of {kind.__name__} is a path, which every checkpoint would "
+                "hold. Make it a flag, and read it as FLAGS.name."
+            )
+    return network

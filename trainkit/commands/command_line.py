@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from absl import flags as absl_flags
@@ -40,12 +40,22 @@ COMMANDS = {
         "Write a SavedModel, TFLite or ONNX model.",
         "--version=fast --format=tflite --output=fast.tflite",
     ),
+    "compare": (
+        "Tabulate and draw runs, averaged over their seeds.",
+        "logs_a logs_b --output=report",
+    ),
+    "inspect": (
+        "Show a network's layers, cost, filters and responses.",
+        "--block=wide --width=160 --num_residual_blocks=4",
+        "--version=fast --output=report cat.jpg",
+    ),
 }
+_PATHS = {"predict": " [PATH...]", "compare": " RUN...", "inspect": " [IMAGE...]"}
 
 
-def run(arguments: Sequence[str], train: Callable[..., Any]) -> int:
+def run(arguments: Sequence[str], trainer: Any) -> int:
     try:
-        show(_output(arguments, train))
+        show(_output(arguments, trainer))
     except WorkerLost as error:
         note(str(error))
         os._exit(1)
@@ -71,7 +81,7 @@ def exit_unless_there_is_work(arguments: Sequence[str]) -> None:
     with contextlib.suppress(UserError):
         if not _wants_help(arguments) and _parse(arguments):
             return
-    sys.exit(run(arguments, train=print))  # It ends before any command runs.
+    sys.exit(run(arguments, trainer=None))  # It ends before any command runs.
 
 
 def _options(arguments: Sequence[str]) -> list[str]:
@@ -83,19 +93,23 @@ def _wants_help(arguments: Sequence[str]) -> bool:
     return "help" in arguments[:1] or bool(spellings.intersection(_options(arguments)))
 
 
-def _output(arguments: Sequence[str], train: Callable[..., Any]) -> Iterable[str]:
+def _output(arguments: Sequence[str], trainer: Any) -> Iterable[str]:
     if _wants_help(arguments):
         return _help([word for word in arguments if word in COMMANDS][:1] or list(COMMANDS))
     command, paths, typed = _parse(arguments)
     # Here, because NumPy alone would double the time of --help.
-    from trainkit.commands import check, evaluate, export, predict
+    from trainkit.commands import check, compare, evaluate, export, inspect, predict
     from trainkit.settings import for_use
 
     if command == "train":
-        return list(train(**FLAGS.assigned(command) | typed).lines)
+        return list(trainer.train_with(**FLAGS.assigned(command) | typed).lines)
     settings = for_use(command, typed, FLAGS.assigned(command))
     if command == "check":
         return check.check(settings)
+    if command == "compare":
+        return compare.compare(settings, paths)
+    if command == "inspect":
+        return inspect.inspect(settings, paths, trainer.make_batch)
     if command == "eval":
         return evaluate.evaluate(settings).lines(as_json=settings.json)
     if command == "predict":
@@ -109,7 +123,7 @@ def _output(arguments: Sequence[str], train: Callable[..., Any]) -> Iterable[str
 
 
 def _parse(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
-    """Returns the command, predict's paths, and the flags that were typed."""
+    """Returns the command, its paths, and the flags that were typed."""
     parser = Flags(Settings)
     for word, following in itertools.pairwise(_options(arguments)):
         name = word.lstrip("-")
@@ -124,8 +138,8 @@ def _parse(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:
         raise UserError(f"Bad {error}") from error
     if command not in COMMANDS:
         raise UserError(f"There is no command {command}. Choose from {', '.join(COMMANDS)}.")
-    if paths and command != "predict":
-        raise UserError(f"Unexpected argument {paths[0]}. Only predict takes paths; see --help.")
+    if paths and command not in _PATHS:
+        raise UserError(f"Unexpected argument {paths[0]}. {command} takes no paths; see --help.")
     return command, paths, {name: parser[name].value for name in parser if parser[name].present}
 
 
@@ -137,7 +151,7 @@ def _help(commands: list[str]) -> Iterable[str]:
     yield "Usage: python cifar10_train.py [COMMAND] [FLAGS]    (or cifar10-train, once installed)"
     yield from ("", "Commands:")
     for command in commands:
-        yield f"  {command + ' [PATH...]' * (command == 'predict'):19}{COMMANDS[command][0]}"
+        yield f"  {command + _PATHS.get(command, ''):20}{COMMANDS[command][0]}"
     yield from ("", "Examples:")
     for command in commands:
         word = "" if command == "train" else f"{command} "

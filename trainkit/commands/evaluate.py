@@ -37,6 +37,7 @@ class Evaluation(NamedTuple):
     heading: str
     scores: dict[str, Any]
     is_own_data: bool
+    classes: int
 
     def lines(self, *, as_json: bool) -> list[str]:
         scores = self.scores
@@ -45,6 +46,10 @@ class Evaluation(NamedTuple):
         ways = [f", with --{way}" for way in ("tta", "batch_statistics") if scores["settings"][way]]
         per_class = {printable(name): error for name, error in scores["per_class_error"].items()}
         width = max(15 if self.is_own_data else 12, *map(len, per_class))
+        images = scores["images"]
+        counts = [
+            metrics.describe_count(round(scores[f"top{k}_error"] * images), images) for k in (1, 5)
+        ]
         beside = [
             f"{'balanced error':{width}} {scores['balanced_error']:8.2%}",
             f"{'commonest class':{width}} {scores['commonest_class_error']:8.2%}",
@@ -53,8 +58,9 @@ class Evaluation(NamedTuple):
             f"{self.heading}: {scores['images']:,} images ({scores['split']}){''.join(ways)}",
             f"Checkpoint: {scores['checkpoint']}",
             "",
-            f"{'top-1 error':{width}} {scores['top1_error']:8.2%}",
-            f"{'top-5 error':{width}} {scores['top5_error']:8.2%}",
+            f"{'top-1 error':{width}} {scores['top1_error']:8.2%}  ({counts[0]})",
+            *[f"{'top-5 error':{width}} {scores['top5_error']:8.2%}  ({counts[1]})"]
+            * (self.classes > 5),
             *beside * self.is_own_data,
             f"{'loss':{width}} {scores['loss']:8.4f}",
             "",
@@ -84,7 +90,10 @@ def evaluate(settings: Settings) -> Evaluation:
     if settings.output:
         _draw(Path(settings.output), verdicts, data, heading)
     return Evaluation(
-        heading, _scores(verdicts, data, checkpoint, settings), isinstance(data.images, Photos)
+        heading,
+        _scores(verdicts, data, checkpoint, settings),
+        isinstance(data.images, Photos),
+        len(data.class_names),
     )
 
 
@@ -106,10 +115,16 @@ def _images_to_score(settings: Settings, checkpoint: Checkpoint) -> ScoredImages
     if dataset != "folder" and model.input_size != 32:
         raise UserError(f"This model takes photos of {model.input_size} px. Use --dataset=folder.")
 
+    # The other parts are as the run had them, with its subset and its random labels.
+    own = checkpoint.settings if dataset == trained_on and settings.split != "test" else {}
+    parts = {k: own.get(k, 0) for k in ("validation_size", "train_size", "random_labels", "seed")}
     data = sources.load(
-        dataclasses.replace(settings, validation_size=0), checkpoint.seen(), scoring=True
+        dataclasses.replace(settings, **parts), checkpoint.seen(), scoring=settings.split == "test"
     )
-    split = "test" if "test" in data.parts else next(iter(data.parts))
+    split = settings.split
+    if split not in data.parts and (split != "test" or "split" in settings.given):
+        raise UserError(f"There is no {split} part in {data.title}, only {listing(data.parts)}.")
+    split = split if split in data.parts else next(iter(data.parts))
     images, names = data.parts[split], model.class_names
     if names == foreign.placeholder_names(len(data.class_names)) and set(names) != set(
         data.class_names
@@ -133,6 +148,8 @@ def _scores(
     counts, mistakes = np.bincount(data.labels), np.bincount(data.labels, wrong)
     return {
         "top1_error": float(wrong.mean()),
+        "top1_wrong": int(wrong.sum()),
+        "top1_interval": metrics.interval(int(wrong.sum()), len(wrong)),
         "top5_error": float(np.mean(verdicts["rank"] > 5)),
         "loss": float(verdicts["loss"].mean()),
         "balanced_error": metrics.balanced_error(wrong, data.labels),

@@ -17,12 +17,14 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 # Separate streams of random numbers.
-_ORDER, _AUGMENTATION, _FIRST_FLIP, _VALIDATION, _EDITS, _STATISTICS = range(6)
+_ORDER, _AUGMENTATION, _FIRST_FLIP, _VALIDATION, _EDITS, _STATISTICS, _CUTOUT, _MIXUP = range(8)
 
 
 class Batch(NamedTuple):
     inputs: np.ndarray
     labels: np.ndarray
+    partners: np.ndarray | None = None  # With mixup: the labels of the images that were blended in.
+    share: float = 1  # The part of each image that is its own.
 
 
 @dataclasses.dataclass
@@ -36,10 +38,11 @@ class Step:
     workers: int = 1
     crops: list[np.ndarray] = dataclasses.field(default_factory=list)
     flips: list[bool] = dataclasses.field(default_factory=list)
+    cutouts: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     @contextlib.contextmanager
     def drawing(self) -> Iterator[None]:
-        """Inside, rows(), crop_chance(), coin() and np.random give this step's numbers."""
+        """Inside, the functions below and np.random give this step's numbers."""
         token = _STEP.set(self)
         try:
             with numpy_seeded(self.seed, _EDITS, self.number, self.worker):
@@ -74,6 +77,8 @@ def rows(size: int, count: int) -> np.ndarray:
         flips = (_permutation(step.seed, _FIRST_FLIP, 0, size)[indices] + epochs) % 2 == 1
     mine = slice(step.worker * count, (step.worker + 1) * count)
     step.crops, step.flips = list(crops[mine][::-1]), list(flips[mine][::-1])
+    cutouts = np.random.default_rng([step.seed, _CUTOUT, step.number]).random((whole, 2))
+    step.cutouts = list(cutouts[mine][::-1])
     return indices[mine]
 
 
@@ -81,6 +86,17 @@ def crop_chance() -> np.ndarray:
     """Four numbers, uniform in [0, 1), for the next image's crop."""
     step = _STEP.get()
     return step.crops.pop() if step and step.crops else np.random.random(4)
+
+
+def cutout_chance() -> np.ndarray:
+    step = _STEP.get()
+    return step.cutouts.pop() if step and step.cutouts else np.random.random(2)
+
+
+def mixup_chance() -> float:
+    """One number for the whole batch."""
+    step = _STEP.get()
+    return np.random.default_rng([step.seed, _MIXUP, step.number] if step else None).random()
 
 
 def coin(axis: int) -> bool:

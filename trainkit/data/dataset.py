@@ -18,6 +18,8 @@ class Images(Protocol):
     def plain(self, indices: np.ndarray) -> np.ndarray:
         """The images as evaluation sees them: uint8, NHWC."""
 
+    def subset(self, indices: np.ndarray, labels: np.ndarray) -> "Images": ...
+
 
 @dataclasses.dataclass(frozen=True)
 class InMemory:
@@ -26,6 +28,9 @@ class InMemory:
 
     def plain(self, indices: np.ndarray) -> np.ndarray:
         return self.values[indices]
+
+    def subset(self, indices: np.ndarray, labels: np.ndarray) -> "InMemory":
+        return InMemory(self.values[indices], labels)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,6 +31,10 @@ class Photos:
     def plain(self, indices: np.ndarray) -> np.ndarray:
         return np.stack(images.in_parallel(self.fit.plain, [self.paths[i] for i in indices]))
 
+    def subset(self, indices: np.ndarray, labels: np.ndarray) -> "Photos":
+        paths, digests = [self.paths[i] for i in indices], [self.digests[i] for i in indices]
+        return Photos(paths, labels, self.fit, digests, self.families[indices])
+
     def cropped(self, indices: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
         def load(row: int) -> np.ndarray:
             return self.fit.cropped(self.paths[indices[row]], crops[row])

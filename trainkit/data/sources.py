@@ -1,12 +1,16 @@
 """The table of datasets. Training and eval both open theirs through it."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hyper_parameters import FLAGS, Settings
+from trainkit.console import note
 from trainkit.data import cifar, folder, shapes, tree
 from trainkit.data.cifar import LabelledImages
 from trainkit.data.dataset import Dataset, InMemory, Seen
@@ -62,7 +66,34 @@ DATASETS: dict[str, Callable[[Settings, Seen, bool], Dataset]] = {
 
 def load(settings: Settings, seen: Seen, *, scoring: bool = False) -> Dataset:
     """`seen` comes from the weights in use. For `scoring`, one part may be all that is read."""
-    return DATASETS[settings.dataset](settings, seen, scoring)
+    dataset = DATASETS[settings.dataset](settings, seen, scoring)
+    if scoring or not (settings.train_size or settings.random_labels):
+        return dataset
+    rows = _stratified(dataset.train.labels, settings.train_size or len(dataset.train.labels))
+    labels, random = dataset.train.labels[rows], np.random.default_rng([settings.seed, 99])
+    chosen = random.permutation(len(rows))[: round(settings.random_labels * len(rows))]
+    labels[chosen] = random.integers(len(dataset.class_names), size=len(chosen))
+    if settings.random_labels:
+        changed = np.count_nonzero(labels != dataset.train.labels[rows])
+        note(f"{len(chosen):,} training labels are drawn at random. {changed:,} of them are wrong.")
+    return dataclasses.replace(
+        dataset, parts={**dataset.parts, "train": dataset.train.subset(rows, labels)}
+    )
+
+
+def _stratified(labels: np.ndarray, size: int) -> np.ndarray:
+    """The same for every seed, with each class's share. A larger one contains a smaller one."""
+    classes = np.unique(labels)
+    if not len(classes) <= size <= len(labels):
+        raise UserError(
+            f"--train_size must be between {len(classes):,}, for one image of each class, and the "
+            f"{len(labels):,} training images that there are."
+        )
+    turns = np.zeros(len(labels))
+    for label in classes:
+        count = np.count_nonzero(labels == label)
+        turns[labels == label] = np.random.default_rng(int(label)).permutation(count) / count
+    return np.sort(np.argsort(turns, kind="stable")[:size])
 
 
 def with_kind(flags: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -13,10 +13,10 @@ from trainkit.data import names, tree
 from trainkit.data.names import TEST, TRAIN, Entry
 from trainkit.data.tree import File, Tree
 from trainkit.errors import UserError
+from trainkit.tables import DELIMITERS, decoded
 
 MAX_BYTES = 200_000_000
 _ROWS_TO_RECOGNISE = 200
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1251", "gb18030", "cp932"]
 # Each is a list of ranks. A column of the first rank beats one of the second.
 _LABELS = [
     "label|labels",
@@ -115,17 +115,9 @@ def beside(files: Tree, place: PurePosixPath) -> list[Table]:
 
 
 def _parse(files: Tree, place: PurePosixPath, index: Index) -> Table | None:
-    import charset_normalizer
-
     if tree.size_of(file := files.files[place]) > MAX_BYTES:
         raise UserError(f"{file} is larger than {MAX_BYTES / 1e6:g} MB, the most for a table.")
-    content = file.read_bytes()
-    try:
-        text, encoding = content.decode("utf-8-sig"), ""
-    except UnicodeDecodeError:
-        if not (guess := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()):
-            raise UserError(f"{file} is not UTF-8 text. Save it as CSV UTF-8.") from None
-        text, encoding = str(guess), guess.encoding
+    text, encoding = decoded(file.read_bytes(), str(file))
 
     def rows_with(delimiter: str, most: int | None) -> list[tuple[int, list[str]]]:
         lines = io.StringIO(tree.normal(text).replace("\0", ""), newline=None)
@@ -147,7 +139,7 @@ def _parse(files: Tree, place: PurePosixPath, index: Index) -> Table | None:
         cells = {(i, cell) for _, row in rows for i, cell in enumerate(row) if len(row) > 1}
         return Counter(column for column, cell in sorted(cells) if index.find(cell))
 
-    counts = {delimiter: named_images(delimiter) for delimiter in ",;\t|"}
+    counts = {delimiter: named_images(delimiter) for delimiter in DELIMITERS}
     delimiter = max(counts, key=lambda delimiter: max(counts[delimiter].values(), default=0))
     if not (hits := counts[delimiter]):
         return None

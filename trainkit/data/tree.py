@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import stat
 import unicodedata
 import zipfile
@@ -17,8 +18,10 @@ IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .gif .bmp .webp .tif .tiff .ppm .pgm .pbm .pnm .avif .heic "
     ".heif .hif".split()
 )
-OUR_PICTURES = {"curves.png", "confusion_matrix.png", "mistakes.png", "contact_sheet.png",
-                "look_alikes.png"}  # fmt: skip
+_OUR_PICTURES = re.compile(
+    r"(curves|confusion_matrix|mistakes|contact_sheet|look_alikes|comparison|first_filters"
+    r"|training_batch|layer_responses|feature_maps_\d+)\.png"
+)
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "@__thumb", "@recycle", "#recycle", "#snapshot",
             "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}  # fmt: skip
 _SIGNS_OF_A_RUN = (".lock", "settings.json", "checkpoint", "events.out.", "model.ckpt")
@@ -76,7 +79,7 @@ def size_of(file: Source) -> int:
 
 
 def is_image(path: Path | PurePosixPath) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES and path.name not in OUR_PICTURES
+    return path.suffix.lower() in IMAGE_SUFFIXES and not _OUR_PICTURES.fullmatch(path.name)
 
 
 def is_clutter(name: str) -> bool:

@@ -56,6 +56,15 @@ class Classifier:
         logits: np.ndarray = self.session.run(self.outputs.logits, feeds)
         return logits
 
+    def deviations(self, outputs: list[tf.Tensor], images: np.ndarray) -> list[float]:
+        """The standard deviation of each of these layers, over all its values for the images."""
+        with self.graph.as_default():
+            moments = [[tf.reduce_mean(x), tf.reduce_mean(tf.square(x))] for x in outputs]
+        batches = np.array_split(images, -(-len(images) // STATISTICS_BATCH_SIZE))
+        values = [self.session.run(moments, {self.images: batch}) for batch in batches]
+        mean, square = np.average(values, axis=0, weights=list(map(len, batches))).T
+        return list(np.sqrt(np.maximum(square - mean**2, 0)))
+
     def logits_with_tta(self, images: np.ndarray) -> np.ndarray:
         """The mean over each image, its four diagonal one-pixel shifts, and maybe their mirrors."""
         padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect")

@@ -5,11 +5,20 @@ import re
 from typing import Any
 
 from trainkit.data.dataset import split_of
+from trainkit.nn.network import ORIGINAL_RESNET
 from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays
 from trainkit.runs.checkpoint import Checkpoint, Description, Private
 
 _STATE = re.compile(r"(^|/)(Momentum|RMSProp|Adam|ExponentialMovingAverage|progress)(_\d+)?(/|$)")
 _SIZES = {"resnet": ("num_residual_blocks", "width"), "inception_v3": ("depth_multiplier",)}
+_ONLY_CHOICES = {"resnet": ORIGINAL_RESNET, "inception_v3": {}}
+_NOT_YET_SETTINGS = {
+    "balance_classes": False,
+    "train_size": 0,
+    "random_labels": 0.0,
+    "momentum": 0.9,
+    "warmup_steps": 0,
+}
 
 
 def is_weight(name: str, arrays: Arrays) -> bool:
@@ -28,13 +37,14 @@ def _part(name: str) -> str:
 
 def dictated_by(network: dict[str, Any]) -> dict[str, Any]:
     """The settings that such weights fix, whatever the defaults are."""
-    return {name: network[name] for name in ("model", "variant", *_SIZES[network["model"]])}
+    names = "model", "variant", *_SIZES[network["model"]]
+    return {name: network[name] for name in names} | _ONLY_CHOICES[network["model"]]
 
 
 def described(source: str, arrays: Arrays, network: dict[str, Any], **more: Any) -> Checkpoint:
     """`network` is format 1's "architecture"."""
     model, names = network["model"], tuple(network["class_names"])
-    fields = {name: network[name] for name in ("image_size", *_SIZES[model])}
+    fields = {name: network[name] for name in ("image_size", *_SIZES[model])} | _ONLY_CHOICES[model]
     weights = {name: array for name, array in arrays.items() if is_weight(name, arrays)}
     description = Description(
         model,
@@ -54,7 +64,7 @@ def translate(source: str, arrays: Arrays, stored: dict[str, Any]) -> Checkpoint
     settings, given = dict(stored["settings"]), list(stored.get("given", ()))
     settings["small_images"] = ",".join(f"{end}:{scale}" for end, scale in settings["small_images"])
     settings["freeze_body"] = settings["recipe"] == "finetune"
-    settings["balance_classes"] = False
+    settings |= _NOT_YET_SETTINGS | _ONLY_CHOICES[settings["model"]]
     if not settings["freeze_body"] or settings.get("unfreeze_from"):
         settings["augment"] = "crop,flip"
 

@@ -16,11 +16,11 @@ from trainkit.runs.history import closing_row
 PRETRAINED_CIFAR10 = Path(__file__).parent / "pretrained" / "cifar10"
 
 
-def load(location: str | Path, model: str = "", image_size: int | None = None) -> Checkpoint:
+def read(location: str | Path, image_size: int | None = None) -> Checkpoint:
     """Takes a run's folder, a checkpoint, pretrained:cifar10 or pretrained:imagenet.
 
-    `model` is the user's --model. Only that can name a module to import. `image_size` is for
-    other programs' checkpoints, which do not record theirs.
+    `image_size` is for other programs' checkpoints, which do not record theirs. Whoever builds
+    the network must use `load`.
     """
     if location == "pretrained:imagenet":
         return imagenet.checkpoint()
@@ -29,12 +29,17 @@ def load(location: str | Path, model: str = "", image_size: int | None = None) -
     if str(location).startswith("pretrained:"):
         raise UserError(f"There is no {location}. Use pretrained:cifar10 or pretrained:imagenet.")
     try:
-        checkpoint = _read(prefix := tensor_files.find(location), image_size)
+        return _read(prefix := tensor_files.find(location), image_size)
     except Damaged as error:
         earlier = tensor_files.in_folder(prefix.parent)[:-1]
         if tensor_files.names_one_checkpoint(location) or not earlier:
             raise
         raise Damaged(f"{error}\nYou can name the one before it: {earlier[-1]}.") from error
+
+
+def load(location: str | Path, model: str = "", image_size: int | None = None) -> Checkpoint:
+    """Like read. `model` is the user's --model, and only that can name a module to import."""
+    checkpoint = read(location, image_size)
     if not is_users(stored := checkpoint.description.model):
         return checkpoint
     if not is_users(model):

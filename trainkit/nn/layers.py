@@ -75,6 +75,12 @@ def batch_norm(
     return normalized
 
 
+def fixed(name: str, shape: Sequence[int], value: float) -> tf.Variable:
+    """A weight that is measured on the data, and not trained. `value` holds until then."""
+    first = tf.constant_initializer(value)
+    return tf.get_variable(name, shape, initializer=first, trainable=False, collections=STATISTICS)
+
+
 def pooled(end_points: Sequence[tf.Tensor]) -> tf.Tensor:
     """The average of each channel over the image, for all these layers side by side."""
     floats = [tf.cast(x, tf.float32) for x in end_points]
@@ -83,16 +89,15 @@ def pooled(end_points: Sequence[tf.Tensor]) -> tf.Tensor:
 
 def scale_gradient(x: tf.Tensor, factor: tf.Tensor | float) -> tf.Tensor:
     """The same values, but the gradient that passes back through them is multiplied."""
-    fixed = tf.stop_gradient(x)
-    return fixed + factor * (x - fixed)
+    constant = tf.stop_gradient(x)
+    return constant + factor * (x - constant)
 
 
 def fitted_head(features: tf.Tensor, classes: int, weight_decay: float) -> tf.Tensor:
     """Standardises the features by fixed values, and applies one linear layer."""
-    width, fixed = features.shape[-1], {"trainable": False, "collections": STATISTICS}
+    width = features.shape[-1]
     with tf.variable_scope(FITTED_HEAD):
-        mean = tf.get_variable("mean", [width], initializer=tf.zeros_initializer(), **fixed)
-        scale = tf.get_variable("scale", [width], initializer=tf.ones_initializer(), **fixed)
+        mean, scale = fixed("mean", [width], 0), fixed("scale", [width], 1)
         weights = tf.get_variable("weights", [width, classes], regularizer=l2_penalty(weight_decay))
         biases = tf.get_variable("biases", [classes], initializer=tf.zeros_initializer())
     return tf.matmul((features - mean) * scale, weights) + biases

@@ -27,6 +27,8 @@ EndPoints = dict[str, "tf.Tensor"]
 # magnifies their gradients, and the full rate would undo what the layers know.
 BODY_RATE = 0.02
 
+ORIGINAL_RESNET = {"block": "preact", "initializer": "glorot", "normalization": "whiten"}
+
 # By --model and --variant. A network of the user's is named by its module:Class alone.
 NETWORKS = {
     "resnet": {"original": "resnet:ResNet", "fast": "fast_resnet:FastResNet"},
@@ -165,6 +167,11 @@ class Network:
     @classmethod
     def field_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def unused_fields(cls) -> list[str]:
+        """Those that it has inherited, and has no use for."""
+        return []
 
     @classmethod
     def own_defaults(cls) -> dict[str, Any]:

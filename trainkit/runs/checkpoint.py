@@ -45,6 +45,9 @@ class Description:
     arithmetic: str = ""  # What --precision came to.
     run_id: str = ""
     origin: str = ""  # A digest of the checkpoint that the run branched from.
+    changes: list[str] = dataclasses.field(default_factory=list)  # What --is_use_ckpt let through.
+    cost: dict[str, Any] = dataclasses.field(default_factory=dict)  # See anatomy.cost.
+    seconds: float | None = None  # That training has taken, over all its commands.
     timed: str = ""  # Its own name, if it may be pruned. A copy under another name is the user's.
 
     @classmethod

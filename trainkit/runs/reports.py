@@ -13,22 +13,23 @@ from pathlib import Path
 from trainkit import plots
 from trainkit.console import note
 from trainkit.files import write_atomically
+from trainkit.runs import record
 from trainkit.runs.checkpoint import FORMAT_VERSION, PRIVATE_FILE, Checkpoint
 from trainkit.runs.events import EventWriter
 from trainkit.runs.history import History
 from trainkit.runtime import tf
 
 SETTINGS_FILE = "settings.json"  # For people to read. It also marks the folder as ours.
-PATTERNS = ("*_error.csv", "curves.png", SETTINGS_FILE, PRIVATE_FILE)
+PATTERNS = ("*_error.csv", "curves.png", SETTINGS_FILE, PRIVATE_FILE, record.FILE)
 _SECONDS_BETWEEN_PICTURES = 60  # Drawing costs as much as a few steps.
 
 
 class Reports:
     def __init__(
-        self, csv: Path, title: str, history: History, first: Checkpoint, graph: tf.Graph
+        self, csv: Path, title: str, history: History, first: Checkpoint, graph: tf.Graph, part: str
     ) -> None:
         self.folder, self._csv_name, self._title = csv.parent, csv.name, title
-        self._history, self._first, self._graph = history, first, graph
+        self._history, self._first, self._graph, self._part = history, first, graph, part
         self._failing: set[str] = set()
         self._events: EventWriter | None = None
         self._drawn_at, self._rows_drawn = time.monotonic(), 0
@@ -81,7 +82,11 @@ class Reports:
         is_due = now or time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PICTURES
         if is_due and len(self._history.rows) > self._rows_drawn:
             with self.attempt("curves.png"):
-                picture = plots.curves(self._history.rows, self._title)
+                picture = plots.curves(
+                    [(p.step, p.train_error, p.error) for p in self._history.curve],
+                    self._title,
+                    self._part,
+                )
                 write_atomically(self.folder / "curves.png", picture)
                 self._rows_drawn = len(self._history.rows)
             self._drawn_at = time.monotonic()

@@ -21,7 +21,7 @@ from trainkit.data.dataset import Dataset
 from trainkit.errors import Damaged, UserError, WorkerLost
 from trainkit.files import write_atomically
 from trainkit.metrics import Score
-from trainkit.runs import reports, tensor_files
+from trainkit.runs import record, reports, tensor_files
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
 from trainkit.runs.history import History
 from trainkit.runs.progress import Progress
@@ -53,7 +53,7 @@ class Run:
     def __init__(self, version: str, *, writes: bool) -> None:
         self.version, self.folder, self._writes = version, folder_of(version), writes
         self._damaged: list[Path] = []
-        self._cleanup = contextlib.ExitStack()
+        self._cleanup, self._opened_at = contextlib.ExitStack(), time.monotonic()
 
     def __enter__(self) -> Run:
         """Makes sure that this process alone writes to the folder."""
@@ -154,7 +154,9 @@ class Run:
         self._history = History(first.state, first.settings["train_ema_decay"])
         title = f"{first.description.network().title} on {data.title}"
         csv = self.folder / f"{self.version}_error.csv"
-        self._reports = reports.Reports(csv, title, self._history, first, graph)
+        self._reports = reports.Reports(
+            csv, title, self._history, first, graph, data.validation_name
+        )
         if self._writes:
             if self._last_saved() > first.next_step:
                 archive = reports.pack_away(self.folder)
@@ -215,10 +217,12 @@ class Run:
             self._follow_folder()
         prefix = self.folder / f"model.ckpt-{step}"
         timed = "" if self._is_milestone() else prefix.name
+        if (seconds := now.description.seconds) is not None:
+            seconds = round(seconds + time.monotonic() - self._opened_at, 1)
         saved = dataclasses.replace(
             now,
             source=str(prefix),
-            description=dataclasses.replace(now.description, timed=timed),
+            description=dataclasses.replace(now.description, timed=timed, seconds=seconds),
             state=now.state | {NEXT_STEP: np.array(step + 1, np.int32)} | self._history.arrays(),
         )
         if self._writes:
@@ -227,6 +231,8 @@ class Run:
                 state = f'model_checkpoint_path: "{prefix.name}"\n'  # Relative: folders move.
                 write_atomically(self.folder / _STATE_FILE, state.encode())
                 self._prune(now.description.run_id)
+            with self._reports.attempt(record.FILE):
+                write_atomically(self.folder / record.FILE, record.Record.of(saved).to_json())
             self._reports.draw(now=step > 0 and not (self.folder / "curves.png").exists())
         self._steps_saved, self._saved_at = step + 1, time.monotonic()
         return saved
@@ -253,7 +259,9 @@ class Run:
                 is_all = self._steps_saved == self._steps_done
                 lead = "Saved" if is_all else "The later steps are lost. The last save was"
                 step = self._steps_saved - 1
-                note(f"{lead} after step {step:,}. The same command continues the run.")
+                moved = self.folder != folder_of(self.version)
+                how = f", with --version={self.folder.name.removeprefix('logs_')}," * moved
+                note(f"{lead} after step {step:,}. The same command{how} continues the run.")
             raise
 
     def _prune(self, run_id: str) -> None:

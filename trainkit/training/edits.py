@@ -16,7 +16,7 @@ import numpy as np
 import cifar10_input
 from hyper_parameters import FLAGS, Settings
 from trainkit.console import note
-from trainkit.data.batches import Batch, Step
+from trainkit.data.batches import Step
 from trainkit.data.dataset import InMemory
 from trainkit.errors import UserError
 from trainkit.model.arrays import whitens
@@ -64,7 +64,8 @@ def _augmented() -> str:
     with Step(0, 0).drawing():
         images = cifar10_input.TrainData(InMemory(fixed_images(32, 24), np.zeros(24)), 2)[:]
         augmented = cifar10_input.random_crop_and_flip(images, 2)
-        values = np.append(augmented, np.multiply(cifar10_input.random_photo_crop(), 100))
+        crop = np.multiply(cifar10_input.random_photo_crop(), 100)
+        values = np.append(cifar10_input.after_cropping(augmented, np.zeros(24)).inputs, crop)
     return np.rint(values).astype(np.int64).tobytes().hex()
 
 
@@ -100,11 +101,12 @@ def check_graph(settings: Settings, rate: tf.Tensor, cluster: Cluster) -> None:
             f"--precision={settings.precision} would have no effect: the network's body must "
             "begin with tf.cast(images, mode.dtype)."
         )
-    if not rate.graph.get_collection(APPLIED) and settings.is_chosen("optimizer"):
-        raise UserError(
-            f"Your train_operation replaces optimizer={settings.optimizer}, for which the other "
-            "settings were chosen. Leave that out, and the recipe that sets it."
-        )
+    for name in filter(settings.is_chosen, ("optimizer", "momentum")):
+        if not rate.graph.get_collection(APPLIED):
+            raise UserError(
+                f"Your train_operation replaces {name}={getattr(settings, name)}, for which the "
+                "other settings were chosen. Leave that out, and the recipe that sets it."
+            )
     if not rate.consumers():
         note("Your train_operation ignores self.lr_placeholder, and so --init_lr and its schedule.")
 
@@ -125,7 +127,9 @@ def explaining(settings: Settings, size: int, dtype: str) -> Iterator[None]:
         raise UserError(f"This network cannot be trained on {way_on}.") from error
 
 
-def checked(batch: Any, shape: list[int], network: Network, *, thoroughly: bool) -> Batch:
+def checked(
+    batch: Any, shape: list[int], network: Network, *, thoroughly: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """What generate_augment_train_batch has returned, if it can be trained on."""
     images, labels = np.asarray(batch[0], np.float32), np.asarray(batch[1])
     subject = "generate_augment_train_batch must return"
@@ -141,4 +145,4 @@ def checked(batch: Any, shape: list[int], network: Network, *, thoroughly: bool)
             f"{subject} pixels of 0 to 255, but these look normalised. {network.title} normalises "
             "them itself."
         )
-    return Batch(images, labels)
+    return images, labels

@@ -8,7 +8,7 @@ from pathlib import Path
 from hyper_parameters import RECIPES
 from trainkit.console import note
 from trainkit.data.dataset import Dataset
-from trainkit.metrics import Score, commonest_class
+from trainkit.metrics import Score, commonest_class, describe_count
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.history import Row, closing_row, rows_of
 from trainkit.runtime import tf
@@ -82,9 +82,11 @@ def result(start: Start, last: Checkpoint, score: Score | None, cluster: Cluster
     history, dataset = rows_of(last.state), start.dataset
     error = row.validation_error if (row := closing_row(last.state)) else None
     if score:
+        count = len(dataset.validation.labels)
         lines = [
             f"Final {dataset.validation_name} error: {error:.2%} "
-            f"({len(dataset.validation.labels):,} images, {dataset.title})",
+            f"({count:,} images, {dataset.title})",
+            f"That is {describe_count(round(score.error * count), count)}.",
             *_beside_guessing(score, dataset),
             f"Checkpoint: {last.source}",
             f"See the curves: tensorboard --logdir {shlex.quote(str(Path(last.source).parent))}",

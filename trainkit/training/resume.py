@@ -103,8 +103,10 @@ def new_run_advice(run: Run) -> str:
     return f"To start a new run and keep that one, add --version={run.unused_version()}."
 
 
-def check_settings(earlier: Checkpoint, settings: Settings, code: dict[str, str], run: Run) -> None:
-    """Refuses what differs from the saved run, or lists it if --is_use_ckpt allows it."""
+def check_settings(
+    earlier: Checkpoint, settings: Settings, code: dict[str, str], run: Run
+) -> list[str]:
+    """Refuses what differs from the saved run, or returns it if --is_use_ckpt allows it."""
     changes = differences(earlier, settings)
     lengths = [changes[name] for name in ("epochs", "train_steps") if name in changes]
     if lengths and (earlier.settings.get("epochs") or depends_on_length(settings)):
@@ -123,9 +125,10 @@ def check_settings(earlier: Checkpoint, settings: Settings, code: dict[str, str]
         )
     if (changes or edits) and settings.train_steps > earlier.next_step:
         note(f"Changed: {'; '.join([*changes.values(), *edits])}.")
+    return spoiling or edits
 
 
-def check_data(earlier: Checkpoint, dataset: Dataset, settings: Settings, run: Run) -> None:
+def check_data(earlier: Checkpoint, dataset: Dataset, settings: Settings, run: Run) -> list[str]:
     held = earlier.description
     if (dataset.class_names, settings.image_size) != (held.class_names, held.fields["image_size"]):
         what = "image_size" if dataset.class_names == held.class_names else "set of classes"
@@ -149,6 +152,8 @@ def check_data(earlier: Checkpoint, dataset: Dataset, settings: Settings, run: R
                 f"{message}\n{new_run_advice(run)} To continue on this data, add --is_use_ckpt."
             )
         note(message)
+        return ["the data has changed"]
+    return []
 
 
 def _planned_steps(earlier: Checkpoint, settings: Settings) -> int:

@@ -22,11 +22,20 @@ def linear(settings: Settings, step: int) -> float:
     return settings.init_lr * (1 - step / settings.train_steps)
 
 
-SCHEDULES: dict[str, Callable[[Settings, int], float]] = {"steps": in_steps, "linear": linear}
+def cosine(settings: Settings, step: int) -> float:
+    return settings.init_lr * (1 + math.cos(math.pi * step / settings.train_steps)) / 2
+
+
+SCHEDULES: dict[str, Callable[[Settings, int], float]] = {
+    "steps": in_steps,
+    "linear": linear,
+    "cosine": cosine,
+}
 
 
 def learning_rate(settings: Settings, step: int) -> float:
-    return SCHEDULES[settings.schedule](settings, step)
+    rate = SCHEDULES[settings.schedule](settings, step)
+    return rate / 10 if step < settings.warmup_steps else rate
 
 
 def rate_depends_on(settings: Settings) -> set[str]:

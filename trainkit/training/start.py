@@ -1,7 +1,6 @@
 """From flags to all that is settled before the first step: settings, data and first weights."""
 
 import contextlib
-import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,13 +13,20 @@ from trainkit.data.dataset import Dataset, Seen, split_of
 from trainkit.errors import UserError
 from trainkit.model import classifier, loading
 from trainkit.nn import weights
-from trainkit.nn.network import Network, look_up
 from trainkit.nn.weights import Weight
 from trainkit.runs.checkpoint import Checkpoint, Description, Private, as_stored
 from trainkit.runs.history import lacks_closing_row
 from trainkit.runs.run import Run
 from trainkit.runtime import arithmetic
-from trainkit.settings import in_steps, is_path, resolve, trains_head_only, used, why_unused
+from trainkit.settings import (
+    in_steps,
+    is_path,
+    network_of,
+    refuse_unused,
+    resolve,
+    trains_head_only,
+    used,
+)
 from trainkit.training import first_weights, memory, resume, transfer
 from trainkit.training.cluster import Cluster
 
@@ -80,10 +86,11 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
 
     with FLAGS.showing(vars(settings)):
         previous = earlier or source
-        digests, network = code(), _network(settings, previous)
+        head_inputs = previous.description.fields.get("head_inputs", ()) if previous else ()
+        digests, network, changes = code(), network_of(settings, 10, head_inputs), list[str]()
         if earlier:
             resume.check_architecture(earlier, settings, network, resume.new_run_advice(run))
-            resume.check_settings(earlier, settings, digests, run)
+            changes = resume.check_settings(earlier, settings, digests, run)
         if source:
             resume.check_architecture(source, settings, network, "--init_from decides that.")
         _refuse_unusable(settings, replicas, is_new=not earlier)
@@ -94,10 +101,10 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         if not earlier:  # A new run fits photos to the network in its own way.
             seen = Seen(seen.split, seen.photos, seen.looks)
         dataset = sources.load(settings, seen)
-        network = _network(settings, previous, len(dataset.class_names))
+        network = network_of(settings, len(dataset.class_names), head_inputs)
         declared = weights.declare(network, settings.seed)
         if earlier:
-            resume.check_data(earlier, dataset, settings, run)
+            changes += resume.check_data(earlier, dataset, settings, run)
             resume.note_other_hardware(earlier, settings, replicas)
             arrays = first_weights.continued(earlier, declared, dataset)
         elif source:
@@ -133,6 +140,9 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         arithmetic=arithmetic(settings.precision),
         run_id=(earlier and earlier.description.run_id) or uuid.uuid4().hex,
         origin=origin,
+        changes=(earlier.description.changes if earlier else [])
+        + [f"{text} at step {earlier.next_step}" for text in changes if earlier],
+        seconds=earlier.description.seconds if earlier else 0,
     )
     data_dir = str(Path(paths["data_dir"]).expanduser().absolute()) if "data_dir" in paths else ""
     continues, state = (earlier.source, earlier.state) if earlier else ("", {})
@@ -200,34 +210,8 @@ def _same_place(first: str, second: str) -> bool:
     return Path(first).expanduser().absolute() == Path(second).expanduser().absolute()
 
 
-def _network(settings: Settings, previous: Checkpoint | None, num_classes: int = 10) -> Network:
-    kind = look_up(settings.model, settings.variant)
-    fields = {
-        name: getattr(settings, name) for name in kind.field_names() if name in FLAGS.declared
-    }
-    fields["head_inputs"] = tuple(
-        previous.description.fields.get("head_inputs", ()) if previous else ()
-    )
-    try:
-        as_stored(vars(network := kind(num_classes=num_classes, **fields)))
-    except TypeError as error:
-        raise UserError(
-            f"Each field of {kind.__name__} must be a setting or have a default, and must be a "
-            f"number, a string or a tuple of them: {error}."
-        ) from error
-    for name, value in vars(network).items():
-        if isinstance(value, str) and (os.path.isabs(value) or value.startswith("~")):
-            raise UserError(
-                f"The field {name} of {kind.__name__} is a path, which every checkpoint would "
-                "hold. Make it a flag, and read it as FLAGS.name."
-            )
-    return network
-
-
 def _refuse_unusable(settings: Settings, replicas: int, *, is_new: bool) -> None:
-    for name in settings.given:
-        if reason := why_unused(settings, name):
-            raise UserError(f"--{name} would have no effect: {reason}.")
+    refuse_unused(settings)
     if settings.freeze_body and not settings.init_from and is_new:
         raise UserError("A frozen body needs weights to start from. Give --init_from.")
     if (batch_size := settings.train_batch_size) % replicas:

@@ -13,7 +13,7 @@ from trainkit.console import listing, note, progress
 from trainkit.data.batches import index_batches, prefetched, validation_sample
 from trainkit.data.dataset import Images
 from trainkit.errors import UserError
-from trainkit.nn import behaviour, layers, weights
+from trainkit.nn import anatomy, behaviour, layers, weights
 from trainkit.nn.network import Mode, Outputs
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
 from trainkit.runtime import tf
@@ -21,6 +21,8 @@ from trainkit.training.cluster import Cluster
 from trainkit.training.first_weights import trained_names
 from trainkit.training.start import Start
 from trainkit.training.statistics import FreshStatistics, setter
+
+_TRAINED_PER_SCORED = 25  # Images between two reports. So the steady error costs under 2% of a run.
 
 
 class _OtherWeight(UserError, ValueError):
@@ -63,6 +65,7 @@ class Variables:
         with tf.name_scope("validation"):
             self._images = self.placeholder()
             self.outputs = self.build(self._images, Mode())
+        self._cost = anatomy.cost(self.outputs.logits, self._start.declared)
         # A session skips all that lies before a fed tensor.
         self._input = self.outputs.features if self._start.features else self._images
         measured: list[layers.Measured] = []
@@ -134,7 +137,7 @@ class Variables:
         arrays, state = self._cluster.session.run([self._weights, self._others()])
         arrays, state = tf.nest.map_structure(np.asarray, (arrays, state))
         first = self._start.first
-        description = dataclasses.replace(first.description, behaviour=answers)
+        description = dataclasses.replace(first.description, behaviour=answers, cost=self._cost)
         return dataclasses.replace(first, description=description, weights=arrays, state=state)
 
     def validate(self, images: Images, step: int, *, full: bool) -> metrics.Score:
@@ -142,13 +145,30 @@ class Variables:
         settings, count = self._start.settings, len(images.labels)
         size = count if full else settings.validation_batch_size
         indices = np.sort(validation_sample(count, size, settings.seed, step))
+        verdicts = self._verdicts(images, indices)
+        wrong = steady = verdicts["rank"] > 1
+        affordable = min(
+            settings.report_freq * settings.train_batch_size // _TRAINED_PER_SCORED, count
+        )
+        if affordable > size:
+            steady = (
+                self._verdicts(images, np.sort(validation_sample(count, affordable, 0, 0)))["rank"]
+                > 1
+            )
+        balanced = metrics.balanced_error(wrong, images.labels[indices])
+        loss, error = float(verdicts["loss"].mean()), float(wrong.mean())
+        return metrics.Score(loss, error, balanced, float(steady.mean()), full)
+
+    def _verdicts(self, images: Images, indices: np.ndarray) -> np.ndarray:
         verdicts = np.zeros(len(indices), metrics.VERDICT)
         for rows, logits in self._my_share(self.outputs.logits, images, indices):
             verdicts[rows] = metrics.verdicts(logits, images.labels[indices[rows]])
-        verdicts = self._cluster.merge(verdicts)
-        wrong, labels = verdicts["rank"] > 1, images.labels[indices]
-        balanced = metrics.balanced_error(wrong, labels)
-        return metrics.Score(float(verdicts["loss"].mean()), float(wrong.mean()), balanced, full)
+        return self._cluster.merge(verdicts)
+
+    def kernels(self) -> weights.Arrays:
+        """The filters and matrices that learn."""
+        learning = {k: v for k, v in self._weights.items() if v.trainable and len(v.shape) > 1}
+        return dict(self._cluster.session.run(learning))
 
     def _my_share(
         self, output: tf.Tensor, images: Images, indices: np.ndarray
