@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from trainkit.data.batches import Batch
 from trainkit.data.dataset import Images
 from trainkit.metrics import Score
 from trainkit.model import arrays
+from trainkit.model.loaded import Model
 from trainkit.nn import layers, randomness
 from trainkit.nn.network import Mode
 from trainkit.runs import summaries
@@ -84,7 +86,7 @@ class Train:
                 run.save(self.variables.checkpoint())
         score = self.validate(steps.stop, full=True)
         run.report(steps.stop, score, self._rate(steps.stop), b"")
-        return run.save(self.variables.checkpoint()), score
+        return run.save(self.variables.calibrated()), score
 
     def test(self, test_image_array: Any) -> np.ndarray:
         """Returns the softmax probabilities of --test_ckpt_path, or of the run's newest checkpoint.
@@ -323,6 +325,11 @@ def train(**flags: Any) -> Result:
     if trainer.start.is_finished:
         console.note(result.lines[0])
     return result
+
+
+def load(location: str | os.PathLike[str], **flags: Any) -> Model:
+    """Takes what --test_ckpt_path takes, and predict's flags, such as model="my_net:MyNet"."""
+    return Model(for_use("predict", {"test_ckpt_path": location, **flags}, {}))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -83,10 +83,11 @@ class Settings(flags.Resolved):
     small_images: str = flag("", "0.6:0.75 runs the first 60% of the steps at 75% size.", PHASES)
     precision: str = flag("float32", "Arithmetic of a step. auto is bfloat16 where that is native.",
                           flags.OneOf(["float32", "bfloat16", "auto"]))
+    calibrate: bool = flag(False, "At the end, store a temperature that corrects the confidence.")
 
     heading("Starting from trained weights")
-    init_from: str = flag("", "A run, a checkpoint, pretrained:cifar10 or pretrained:imagenet.",
-                          PATH)
+    init_from: str = flag("", "A run, a checkpoint, exported weights, pretrained:cifar10 or "
+                          "pretrained:imagenet.", PATH)
     freeze_body: bool = flag(False, "Train only the head of the init_from weights.")
     unfreeze_from: str = flag("", "With freeze_body, also train from this end point on.")
     cache_gb: float = flag(2, "Disk space for a frozen body's features. 0 keeps none.",
@@ -108,7 +109,7 @@ class Settings(flags.Resolved):
     allow_open_port: bool = flag(False, "Start a worker even if its port cannot be filtered.")
 
     heading("Using a model", commands="eval predict export", affects_result=False)
-    test_ckpt_path: str = flag("", "A run, a checkpoint, pretrained:cifar10 or "
+    test_ckpt_path: str = flag("", "A run, a checkpoint, exported weights, pretrained:cifar10 or "
                                "pretrained:imagenet. Empty: the run's newest.", PATH,
                                commands="eval predict export inspect")
     split: str = flag("test", "The part to score. Without a test part, it is validation.",
@@ -120,10 +121,12 @@ class Settings(flags.Resolved):
     tta: bool = flag(False, "Average over one-pixel shifts, and flips if training had them.",
                      commands="eval")
     top_k: int = flag(1, "Classes to print for each image.", COUNT, commands="predict")
-    format: str = flag("saved_model", "What to export.",
-                       flags.OneOf(["saved_model", "tflite", "onnx"]), commands="export")
+    format: str = flag("saved_model", "What to export. weights is for this program.",
+                       flags.OneOf(["saved_model", "tflite", "onnx", "weights"]), commands="export")
+    quantize: bool = flag(False, "Store a TFLite or ONNX model's weights in 8 bits.",
+                          commands="export")
     output: str = flag("", "A folder for pictures and tables. For export, the path to create.",
-                       PATH, commands="check eval export compare inspect")
+                       PATH, commands="check eval predict export compare inspect")
 # fmt: on
 
 
@@ -167,6 +170,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "small_images": "0.6:0.75",
         "augmentation": "alternating",
         "precision": "auto",
+        "calibrate": True,
         "on_photos": {"epochs": 30, "train_batch_size": 32, "small_images": ""},
     },
     "he2015": {
@@ -189,6 +193,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "train_batch_size": 32,
         "schedule": "linear",
         "init_lr": 0.01,
+        "calibrate": True,
         "if_unfrozen": {"epochs": 4},
     },
 }

@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 from forking import Process
+from PIL import Image
 
+from trainkit.data import shapes
 from trainkit.runtime import tf
 
 ROOT = Path(__file__).parent.parent
@@ -191,3 +193,17 @@ def write_cifar_pickles(folder, names=None, key="labels", classes=10, count=20):
         (Path(folder) / name).write_bytes(pickle.dumps({"data": planes, key: labels.tolist()}, 2))
         written[name] = images, labels
     return written
+
+
+def save_test_images(count):
+    images, labels = shapes.generate(1000, seed=1)
+    os.mkdir("testdata")
+    for index in range(count):
+        Image.fromarray(images[index]).save(f"testdata/{index:04}.png")
+    return images[:count], labels[:count]
+
+
+def probabilities_of(rows):
+    by_name = {(row["path"], row["label"]): float(row["probability"]) for row in rows}
+    paths = sorted({row["path"] for row in rows})
+    return np.array([[by_name[path, name] for name in shapes.CLASS_NAMES] for path in paths])

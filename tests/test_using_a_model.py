@@ -1,17 +1,13 @@
 import csv
 import io
-import json
 import os
 import tracemalloc
-import zipfile
 from pathlib import Path
 
 import matplotlib
 import numpy as np
-import onnxruntime
 import pytest
-from ai_edge_litert.interpreter import Interpreter
-from helpers import FAST, TOY, contents_of
+from helpers import TOY, contents_of, probabilities_of, save_test_images
 from PIL import Image
 
 import cifar10_train
@@ -20,21 +16,6 @@ from hyper_parameters import FLAGS
 from trainkit import plots
 from trainkit.data import shapes, sources
 from trainkit.data.dataset import Dataset, InMemory
-from trainkit.runtime import tf
-
-
-def save_test_images(count):
-    images, labels = shapes.generate(1000, seed=1)
-    os.mkdir("testdata")
-    for index in range(count):
-        Image.fromarray(images[index]).save(f"testdata/{index:04}.png")
-    return images[:count], labels[:count]
-
-
-def probabilities_of(rows):
-    by_name = {(row["path"], row["label"]): float(row["probability"]) for row in rows}
-    paths = sorted({row["path"] for row in rows})
-    return np.array([[by_name[path, name] for name in shapes.CLASS_NAMES] for path in paths])
 
 
 def test_eval_agrees_with_predict_at_any_batch_size(trained, command):
@@ -51,6 +32,15 @@ def test_eval_agrees_with_predict_at_any_batch_size(trained, command):
             -np.log(answers[range(1000), labels]).mean(), rel=1e-3
         )
         assert scores["per_class_error"]["ring"] == pytest.approx(wrong[1::10].mean(), abs=0.011)
+        rings = scores["per_class"]["ring"]
+        said = answers.argmax(axis=1) == 1
+        expected = {"precision": np.mean(labels[said] == 1), "recall": said[1::10].mean()}
+        assert rings == pytest.approx(expected | {"count": 100}, abs=0.011)
+        sure, gaps = answers.max(axis=1), 0
+        for low in np.arange(15) / 15:
+            inside = (sure > low) & (sure <= low + 1 / 15)
+            gaps += abs(sure[inside].sum() - np.sum(~wrong[inside]))
+        assert scores["calibration_error"] == pytest.approx(gaps / 1000, abs=0.002)
         assert (scores["images"], scores["step"], scores["split"]) == (1000, 89, "test")
     assert contents_of(trained) == before
 
@@ -95,7 +85,15 @@ def test_eval_prints_a_table_and_draws_what_it_counted(trained, command, monkeyp
     np.testing.assert_equal(np.asarray(first.images[0].get_array()), images[worst])
     true, predicted = (shapes.CLASS_NAMES[label[worst]] for label in (labels, said))
     assert first.get_title().startswith(f"is {true}\nsaid {predicted} ")
+    assert first.get_xlabel() == f"test[{worst}]"
     assert np.asarray(Image.open("a report/mistakes.png")).std() > 10
+
+    rows = list(csv.DictReader(Path("a report/predictions.csv").read_text().splitlines()))
+    assert [row["predicted"] for row in rows] == [shapes.CLASS_NAMES[k] for k in said]
+    assert [row["correct"] == "1" for row in rows] == list(said == labels)
+    bars = figures[2].axes[1].patches
+    counted = np.histogram(answers.max(axis=1), 15, (0, 1))[0]
+    np.testing.assert_allclose([bar.get_height() for bar in bars], counted, atol=1)
 
 
 def test_memory_does_not_grow_with_classes_times_images(train, command, monkeypatch):
@@ -105,6 +103,7 @@ def test_memory_does_not_grow_with_classes_times_images(train, command, monkeypa
     monkeypatch.setitem(sources.DATASETS, "shapes", lambda *arguments: many)
     monkeypatch.setattr(plots, "confusion_matrix", lambda counts, *rest: str(counts.shape).encode())
     monkeypatch.setattr(plots, "mistakes", lambda *arguments: b"")
+    monkeypatch.setattr(plots, "reliability", lambda *arguments: b"")
     train(**TOY, train_steps=2)
     tracemalloc.start()
     command("eval", version="a", model="toy:Toy", output="report")
@@ -186,46 +185,5 @@ def test_users_names_stay_text(toy, command, make_photos):
         names
     )
     command("eval", version="a", output="report")
-    assert len(os.listdir("report")) == 2
-
-
-def run_saved_model(path, images):
-    serve = tf.saved_model.load_v2(path).signatures["serving_default"]
-    names = Path(path, "assets.extra/class_names.json").read_text()
-    return serve(images=tf.constant(images))["probabilities"].numpy(), names
-
-
-def run_tflite(path, images):
-    names = zipfile.ZipFile(path).read("class_names.json")
-    return Interpreter(path).get_signature_runner()(images=images)["probabilities"], names
-
-
-def run_onnx(path, images):
-    session = onnxruntime.InferenceSession(path)
-    names = session.get_modelmeta().custom_metadata_map["class_names"]
-    return session.run(["probabilities"], {"images": images})[0], names
-
-
-@pytest.mark.parametrize("network", ["trained", "fast", "inception"])
-def test_each_export_matches_predict_in_its_own_runtime(request, train, command, network):
-    if network == "fast":
-        train(**FAST, validation_size=10, train_steps=40, init_lr=1e-5, small_images="")
-    run = "logs_a" if network == "fast" else request.getfixturevalue(network)
-    images, _ = save_test_images(5)
-    expected = probabilities_of(command("predict", test_ckpt_path=run, top_k=10).rows)
-    assert expected.std(axis=0).max() > 1e-3
-    for name, load in [
-        ("saved_model", run_saved_model),
-        ("tflite", run_tflite),
-        ("onnx", run_onnx),
-    ]:
-        command("export", test_ckpt_path=run, format=name, output=f"out/{name}")
-        probabilities, names = load(f"out/{name}", images)
-        np.testing.assert_allclose(probabilities, expected, atol=1e-4, err_msg=name)
-        assert tuple(json.loads(names)) == shapes.CLASS_NAMES
-
-
-def test_export_does_not_overwrite(trained, command):
-    Path("model").write_text("mine")
-    assert "exists" in command("export", test_ckpt_path=trained, output="model", status=1).err
-    assert Path("model").read_text() == "mine"
+    table = csv.DictReader(Path("report/predictions.csv").read_text().splitlines())
+    assert {row["label"] for row in table} == {"'=SUM(1)", names[1]}

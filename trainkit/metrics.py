@@ -47,6 +47,39 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return np.exp(log_softmax(logits)).astype(np.float32)
 
 
+def sharpness(outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    """The factor on these outputs with the least cross-entropy, by bisection on its slope."""
+    doubt = 1 / (len(labels) + 2)  # n images without a mistake do not prove that there are none.
+    wanted = (1 - doubt) * outputs[np.arange(len(labels)), labels] + doubt * outputs.mean(axis=1)
+    low, high = 1 / 64, 1024.0
+    for _ in range(11):
+        middle = (low * high) ** 0.5
+        expected = (np.exp(log_softmax(middle * outputs)) * outputs).sum(axis=1)
+        low, high = (low, middle) if weights @ (expected - wanted) > 0 else (middle, high)
+    return float(middle)
+
+
+class Reliability(NamedTuple):
+    """The answers, in bins of equal width by their probability."""
+
+    counts: np.ndarray
+    probability: np.ndarray  # The mean of each bin. That of an empty one is 0.
+    accuracy: np.ndarray
+
+    @classmethod
+    def of(cls, probability: np.ndarray, is_right: np.ndarray, bins: int = 15) -> "Reliability":
+        probability = np.nan_to_num(probability)
+        places = np.ceil(probability * bins).astype(int).clip(1, bins) - 1
+        counts = np.bincount(places, minlength=bins)
+        sums = (np.bincount(places, values, bins) for values in (probability, is_right))
+        return cls(counts, *(total / np.maximum(counts, 1) for total in sums))
+
+    @property
+    def error(self) -> float:
+        """The expected calibration error."""
+        return float(np.average(abs(self.probability - self.accuracy), weights=self.counts))
+
+
 # All that is kept of an image's logits, so that memory does not grow with the classes.
 VERDICT = np.dtype([("rank", float), ("loss", float), ("predicted", int), ("probability", float)])
 

@@ -6,12 +6,14 @@ import contextlib
 import io
 import os
 import sys
-import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+from trainkit import lettering
+from trainkit.lettering import literal, told_apart
+from trainkit.metrics import Reliability, interval
 
 if TYPE_CHECKING:  # It takes half a second to import, so that waits for the first picture.
     from matplotlib.figure import Figure
@@ -38,14 +40,8 @@ def _figure(width: float, height: float, title: str) -> Figure:
     from matplotlib.figure import Figure
 
     figure = Figure((width, height), dpi=130, layout="constrained")
-    figure.suptitle("\n".join(textwrap.wrap(_literal(title), int(width * 10))))
+    figure.suptitle(literal(title, int(width * 10), 4))
     return figure
-
-
-def _literal(text: str, limit: int = 200) -> str:
-    """Matplotlib reads $...$ as a formula, and cannot draw a file name's undecodable bytes."""
-    text = text if len(text) <= limit else text[: limit - 1] + "…"
-    return text.encode(errors="replace").decode().replace("$", r"\$")
 
 
 def _png(figure: Figure) -> bytes:
@@ -53,10 +49,12 @@ def _png(figure: Figure) -> bytes:
 
 
 def _saved(figure: Figure, kind: str) -> bytes:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(buffer, format=kind)
+    from matplotlib.text import Text
+
+    for text in figure.findobj(Text):
+        text.set_fontfamily(list(lettering.fonts))
+    lettering.note_lacking_letters()
+    figure.savefig(buffer := io.BytesIO(), format=kind)
     return buffer.getvalue()
 
 
@@ -82,7 +80,8 @@ def confusion_matrix(
     from matplotlib.colors import PowerNorm
 
     classes = len(class_names)
-    side = min(max(5.5, 2 + 0.5 * classes), 15)
+    names = [literal(name) for name in told_apart(class_names, 40)]
+    side = min(max(5, 1.5 + 0.5 * classes), 14) + 0.06 * max(map(len, names))
     figure = _figure(side + 1, side, title)
     axes = figure.subplots()
     shares = 100 * counts / np.maximum(totals[:, None], 1)
@@ -90,7 +89,6 @@ def confusion_matrix(
     image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100))
     figure.colorbar(image, shrink=0.7, label="% of the true class")
     axes.set(xlabel="predicted class", ylabel="true class")
-    names = [_literal(name, 24) for name in class_names]
     axes.set_xticks(range(classes), names, rotation=60, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(classes), names)
     axes.tick_params(labelsize=10 if classes <= 20 else 7)
@@ -101,23 +99,72 @@ def confusion_matrix(
     return _png(figure)
 
 
+class Answer(NamedTuple):
+    image: np.ndarray
+    file: str
+    true: int
+    predicted: int
+    probability: float
+
+
 @_matplotlib()
 def mistakes(
-    images: Sequence[np.ndarray], answers: Sequence[tuple[str, str, float]], title: str
+    answers: Sequence[Answer], class_names: Sequence[str], title: str, words: Sequence[str]
 ) -> bytes:
-    """Each answer is the true class, the predicted class and its probability."""
-    columns = min(max(len(images), 3), 6)
-    rows = max(-(-len(images) // columns), 1)
-    figure = _figure(
-        1.8 * columns, 2.05 * rows + 0.6, title if images else f"{title}: there are none"
-    )
-    cells = figure.subplots(rows, columns, squeeze=False).ravel()
+    """The two `words` come before the true and the predicted class."""
+    used = sorted({label for answer in answers for label in (answer.true, answer.predicted)})
+    names = dict(zip(used, told_apart([class_names[label] for label in used], 44), strict=True))
+    captions = [
+        f"{literal(f'{words[0]} {names[each.true]}', 24, 3)}\n"
+        + literal(f"{words[1]} {names[each.predicted]} ({each.probability:.0%})", 24, 3)
+        for each in answers
+    ]
+    files = [literal(answer.file, 30, 3) for answer in answers]
+    lines = sum(max((text.count("\n") + 1 for text in t), default=0) for t in (captions, files))
+    columns = min(max(len(answers), 3), 6)
+    rows = max(-(-len(answers) // columns), 1)
+    title = title if answers else f"{title}: there are none"
+    figure = _figure(2 * columns, (2.1 + 0.17 * lines) * rows + 0.6, title)
+    cells = figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.1}).ravel()
     for axes in cells:
+        axes.set(xticks=[], yticks=[], frame_on=False)
+    for axes, answer, caption, file in zip(cells, answers, captions, files, strict=False):
+        axes.imshow(answer.image)
+        axes.set_title(caption, size=9)
+        axes.set_xlabel(file, size=7.5)
+    return _png(figure)
+
+
+@_matplotlib()
+def reliability(bins: Reliability, title: str) -> bytes:
+    figure = _figure(5.5, 6.5, f"{title}. Calibration error: {bins.error:.1%}")
+    upper, lower = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    width, is_used = 100 / len(bins.counts), bins.counts > 0
+    probability, accuracy = 100 * bins.probability[is_used], 100 * bins.accuracy[is_used]
+    counts = bins.counts[is_used]
+    right = np.rint(bins.accuracy[is_used] * counts).astype(int)
+    low, high = 100 * np.array([*map(interval, right, counts)]).T
+    upper.plot([0, 100], [0, 100], ls="--", color="grey", label="as often right as it says")
+    upper.vlines(probability, low, high, alpha=0.4)
+    upper.plot(probability, accuracy, "o", clip_on=False, label="the model, with 95% intervals")
+    upper.set(ylabel="answers that are right (%)", xlim=(0, 100), ylim=(0, 100))
+    upper.grid(alpha=0.3)
+    upper.legend(loc="upper left")
+    lower.bar(width * np.arange(len(bins.counts)), bins.counts, width, align="edge", ec="white")
+    lower.set(xlabel="probability of the answer (%)", ylabel="images")
+    return _png(figure)
+
+
+@_matplotlib()
+def heat_map(photo: np.ndarray, heat: np.ndarray, file: str, answer: str) -> bytes:
+    figure = _figure(6, 3.7, file)
+    plain, heated = figure.subplots(1, 2)
+    for axes in (plain, heated):
         axes.set_axis_off()
-    for axes, image, (true, predicted, probability) in zip(cells, images, answers, strict=False):
-        axes.imshow(image)
-        said = f"said {_literal(predicted, 14)} ({probability:.0%})"
-        axes.set_title(f"is {_literal(true, 22)}\n{said}", size=9)
+    plain.imshow(photo)
+    heated.imshow(photo.mean(axis=2), cmap="gray", vmin=0, vmax=255)
+    heated.imshow(heat, cmap="inferno", vmin=0, vmax=1, alpha=0.6)
+    heated.set_title(literal(f"Bright: evidence for {answer}", 44, 3), size=9)
     return _png(figure)
 
 
@@ -131,11 +178,12 @@ def sheet(rows: Sequence[tuple[str, Sequence[tuple[np.ndarray, str]]]], title: s
     for axes in grid.ravel():
         axes.set(xticks=[], yticks=[], frame_on=False)
     for row, (name, cells) in zip(grid, rows, strict=True):
-        wrapped = "\n".join(textwrap.wrap(name[:100], 18))
-        row[0].set_ylabel(_literal(wrapped), rotation=0, ha="right", va="center", size=9)
+        row[0].set_ylabel(literal(name, 18, 5), rotation=0, ha="right", va="center", size=9)
         for axes, (image, caption) in zip(row, cells, strict=False):
             axes.imshow(image)
-            axes.set_xlabel("\n".join(_literal(line, 22) for line in caption.splitlines()), size=7)
+            axes.set_xlabel(
+                "\n".join(literal(line, 22, 2) for line in caption.splitlines()), size=7
+            )
     return _png(figure)
 
 
@@ -148,7 +196,7 @@ def grid(tiles: Sequence[tuple[np.ndarray, str]], title: str) -> bytes:
         axes.set_axis_off()
     for axes, (image, caption) in zip(cells, tiles, strict=False):
         axes.imshow(image)
-        axes.set_title("\n".join(_literal(line, 18) for line in caption.splitlines()), size=8)
+        axes.set_title("\n".join(literal(line, 18, 2) for line in caption.splitlines()), size=8)
     return _png(figure)
 
 
@@ -181,7 +229,7 @@ def comparison(bands: Sequence[Band], part: str) -> dict[str, bytes]:
     """As Figure 6 of He et al. 2015, in PNG and PDF."""
     from matplotlib import colormaps
 
-    labels = [textwrap.fill(_literal(band.label), 90) for band in bands]
+    labels = [literal(band.label, 90, 4) for band in bands]
     spread = " Shades span the seeds." * any(len(band.held) > 1 for band in bands)
     height = 4.6 + 0.2 * sum(label.count("\n") + 1 for label in labels)
     figure = _figure(7.5, height, f"Bold: {part} error. Dashed: training error.{spread}")

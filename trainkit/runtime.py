@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -30,9 +31,21 @@ def native_logs_hidden() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
+@contextlib.contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """The collector would walk through TensorFlow's objects again and again as they are made."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @functools.cache
 def _tensorflow() -> Any:
-    with native_logs_hidden():
+    with native_logs_hidden(), _garbage_kept():
         import tensorflow.compat.v1 as module
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
         module.logging.set_verbosity(module.logging.ERROR)

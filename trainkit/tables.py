@@ -47,6 +47,10 @@ def csv_lines(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[
         yield ",".join(_cell(value, column, is_first=not i) for i, (value, column) in cells)
 
 
+def as_file(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
 def _texts(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[list[str]]:
     return [[printable(cell) for cell in row] for row in (header, *rows)]
 

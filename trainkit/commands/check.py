@@ -14,7 +14,7 @@ from trainkit.data.batches import statistics_sample
 from trainkit.data.dataset import Dataset, Seen
 from trainkit.data.images import Fit
 from trainkit.errors import UserError
-from trainkit.files import write_atomically
+from trainkit.files import write_into
 
 FINETUNE_SIZE = 299
 EXAMPLES = 10
@@ -35,7 +35,7 @@ def check(settings: Settings) -> Iterator[str]:
         examined = folder.Examined(dataset, [f"Layout: {dataset.title}."], [], [])
     yield from examined.lines(classes=None, examples=EXAMPLES)
     if settings.output:
-        _write(Path(settings.output).expanduser(), examined)
+        write_into(settings.output, _files(examined))
     elif any(len(finding.cases) > EXAMPLES for finding in examined.findings):
         note("To list every case, add --output=DIR.")
     if examined.problems:
@@ -44,8 +44,7 @@ def check(settings: Settings) -> Iterator[str]:
         yield "No image is broken or blank, and none has a duplicate."
 
 
-def _write(output: Path, examined: folder.Examined) -> None:
-    output.mkdir(parents=True, exist_ok=True)
+def _files(examined: folder.Examined) -> dict[str, bytes]:
     rows = (
         (finding.kind, case, str(photo.source), photo.class_name, photo.part)
         for finding in examined.findings
@@ -53,7 +52,7 @@ def _write(output: Path, examined: folder.Examined) -> None:
         for photo in photos
     )
     lines = tables.csv_lines(("finding", "case", "path", "label", "part"), rows)
-    files = {"findings.csv": "".join(f"{line}\n" for line in lines).encode()}
+    files = {"findings.csv": tables.as_file(lines)}
     if "train" in examined.dataset.parts:
         files["contact_sheet.png"] = _contact_sheet(examined.dataset)
     if cases := [
@@ -71,9 +70,7 @@ def _write(output: Path, examined: folder.Examined) -> None:
             for kind, case in cases
         ]
         files["look_alikes.png"] = plots.sheet(alike, "Photos that look alike, a set in each row")
-    for name, content in files.items():
-        write_atomically(output / name, content)
-    note(f"Wrote {', '.join(files)} to {output}.")
+    return files
 
 
 def _contact_sheet(dataset: Dataset) -> bytes:

@@ -34,11 +34,11 @@ COMMANDS = {
     "eval": ("Score a checkpoint on every test image.", "--version=fast --output=report"),
     "predict": (
         "Classify images and folders (default testdata/).",
-        "--test_ckpt_path=pretrained:cifar10 cat.jpg",
+        "--test_ckpt_path=pretrained:cifar10 --output=heat cat.jpg",
     ),
     "export": (
-        "Write a SavedModel, TFLite or ONNX model.",
-        "--version=fast --format=tflite --output=fast.tflite",
+        "Write a SavedModel, TFLite, ONNX or weights file.",
+        "--version=fast --format=tflite --quantize --output=fast.tflite",
     ),
     "compare": (
         "Tabulate and draw runs, averaged over their seeds.",
@@ -119,7 +119,7 @@ def _output(arguments: Sequence[str], trainer: Any) -> Iterable[str]:
             if settings.json
             else csv_lines(predict.Prediction._fields, rows)
         )
-    return export.export(settings).lines()
+    return export.export(settings)
 
 
 def _parse(arguments: Sequence[str]) -> tuple[str, list[str], dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The compare command: runs side by side, averaged over their seeds."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -16,7 +17,7 @@ from hyper_parameters import Settings
 from trainkit import plots, tables
 from trainkit.console import duration, note
 from trainkit.errors import UserError
-from trainkit.files import write_atomically
+from trainkit.files import write_into
 from trainkit.model import loading
 from trainkit.nn import anatomy
 from trainkit.runs import record, run, tensor_files
@@ -63,7 +64,7 @@ def compare(settings: Settings, paths: Sequence[str]) -> Iterable[str]:
     summaries = [group.summary() for group in groups]
     header, rows = _table(summaries)
     if settings.output:
-        _write(Path(settings.output).expanduser(), groups, summaries)
+        _write(settings.output, groups, summaries)
     return (
         json.dumps(summaries, indent=2).split("\n")
         if settings.json
@@ -83,7 +84,7 @@ def _read(name: str) -> Record:
     if not is_ours and path.is_dir() and len(curves := list(path.glob("*_error.csv"))) == 1:
         return _of_csv(curves[0])
     checkpoint = loading.read(name if name.startswith("pretrained:") else path)
-    if not checkpoint.description.settings:
+    if not checkpoint.description.settings or not checkpoint.next_step:
         raise UserError(f"{name} holds weights, but no history. Give the run's *_error.csv.")
     found = Record.of(checkpoint)
     if not checkpoint.description.cost:  # Format 1, whose networks are all ours.
@@ -98,21 +99,23 @@ def _fraction(cell: str) -> float:
     return float(cell.replace(",", ".").removesuffix("%")) / (100 if cell.endswith("%") else 1)
 
 
+def _point(cells: Sequence[str], path: Path) -> Point:
+    with contextlib.suppress(ValueError):
+        step = int(re.sub(r"\.0$|[.,'\s](?=\d{3})", "", cells[0]))
+        train, held = map(_fraction, cells[1:])
+        if 0 <= train <= 1 and 0 <= held <= 1:
+            return Point(step, train, None, held)
+    raise UserError(
+        f"{path} is no error curve. A row needs a step and two errors from 0 to 1, but one has "
+        f"{', '.join(map(repr, cells))}."
+    )
+
+
 def _of_csv(path: Path) -> Record:
     columns = ["step", "train_error", "validation_error"]
-    rows = tables.read_columns(path.read_bytes(), columns, str(path))
-    try:
-        values = np.array(
-            [
-                [int(re.sub(r"\.0$|[.,' ](?=\d{3})", "", step)), *map(_fraction, errors)]
-                for step, *errors in rows
-            ]
-        )
-        if not len(values) or not ((values[:, 1:] >= 0) & (values[:, 1:] <= 1)).all():
-            raise ValueError("it needs rows with errors from 0 to 1")
-    except ValueError as error:
-        raise UserError(f"{path} is no error curve: {error}.") from error
-    curve = [Point(int(step), train, None, held) for step, train, held in sorted(values.tolist())]
+    if not (rows := tables.read_columns(path.read_bytes(), columns, str(path))):
+        raise UserError(f"{path} has no rows yet.")
+    curve = sorted((_point(cells, path) for cells in rows), key=lambda point: point.step)
     last = curve[-1]
     return Record({}, [], "", "", "validation", last.step, last.error, None, None, None, curve)
 
@@ -240,20 +243,17 @@ def _band(group: Group) -> plots.Band:
     return plots.Band(label, steps, train, held)
 
 
-def _write(output: Path, groups: list[Group], summaries: list[dict[str, Any]]) -> None:
+def _write(output: str, groups: list[Group], summaries: list[dict[str, Any]]) -> None:
     columns = [name for name in summaries[0] if name not in ("paths", "finished")]
     texts = {
         "csv": tables.csv_lines(columns, ([each[name] for name in columns] for each in summaries)),
         "md": tables.markdown(*_table(summaries)),
         "tex": tables.latex(*_table(summaries)),
     }
-    files = {kind: "".join(f"{line}\n" for line in lines).encode() for kind, lines in texts.items()}
+    files = {kind: tables.as_file(lines) for kind, lines in texts.items()}
     parts = (
         " or ".join(sorted({g.first.scored_on for g in groups if g.first.settings})) or "validation"
     )
     if bands := [_band(group) for group in groups if group.first.curve]:
         files |= plots.comparison(bands, parts)
-    output.mkdir(parents=True, exist_ok=True)
-    for kind, content in files.items():
-        write_atomically(output / f"comparison.{kind}", content)
-    note(f"Wrote comparison.{', .'.join(files)} to {output}.")
+    write_into(output, {f"comparison.{kind}": content for kind, content in files.items()})

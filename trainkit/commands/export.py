@@ -1,61 +1,109 @@
-"""The export command: a model that runs without this project."""
-
-from __future__ import annotations
+"""The export command: a model in one piece, checked against its checkpoint."""
 
 import contextlib
 import importlib.util
-import json
 import os
 import shutil
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from hyper_parameters import Settings
+import numpy as np
+
+from hyper_parameters import FLAGS, Settings
+from trainkit import metrics
+from trainkit.data.batches import index_batches, statistics_sample
 from trainkit.errors import UserError
 from trainkit.model.classifier import Classifier, load_for_use, open_for_use
-from trainkit.runs.checkpoint import Description
+from trainkit.model.formats import FORMATS, Runner
+from trainkit.model.scored import images_to_score
+from trainkit.nn import behaviour
+from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.signals import StopRequest
-from trainkit.runtime import native_logs_hidden, tf
+from trainkit.runtime import native_logs_hidden
 
-CLASS_NAMES = "class_names.json"
-
-
-class Exported(NamedTuple):
-    path: Path
-    description: Description
-
-    def lines(self) -> list[str]:
-        size = self.description.input_size
-        return [
-            f"Wrote {self.path}: {self.description.network().title}.",
-            f"Input  images: uint8 [batch, {size}, {size}, 3], RGB",
-            *[f"       {self.description.fit().describe()}."]
-            * (size != 32 or not self.description.crop_fraction),
-            f"Output probabilities: float32 [batch, {len(self.description.class_names)}]",
-        ]
+TRIAL_IMAGES, TRIAL_PATTERNS = 64, 8
+TOLERANCE = 0.01  # Of a probability, unless the weights were rounded on purpose.
+_SUFFIXES = {".tflite": "tflite", ".onnx": "onnx", ".safetensors": "weights"}
 
 
-def export(settings: Settings) -> Exported:
-    if not settings.output:
-        raise UserError("export needs --output: the path to create.")
-    output = Path(settings.output).expanduser()
-    if os.path.lexists(output):
-        raise _exists(output)
-    if settings.format == "onnx" and not importlib.util.find_spec("tf2onnx"):
-        raise UserError("--format=onnx needs one more package: pip install tf2onnx")
+class Agreement(NamedTuple):
+    same_class: int
+    largest_difference: float
+
+
+def export(settings: Settings) -> list[str]:
+    output, kind = _checked_output(settings), FORMATS[settings.format]
+    checkpoint = load_for_use(settings)
     with (
-        open_for_use(load_for_use(settings), settings) as classifier,
+        open_for_use(checkpoint, settings) as classifier,
         StopRequest(at_once=True),
         tempfile.TemporaryDirectory() as scratch,
     ):
         output.parent.mkdir(parents=True, exist_ok=True)
-        with native_logs_hidden(), contextlib.redirect_stdout(sys.stderr):
-            _WRITERS[settings.format](classifier, Path(scratch) / "model")
-        _move_to_new_path(Path(scratch) / "model", output)
-    return Exported(output, classifier.description)
+        images, trial = _trial_images(settings, checkpoint)
+        with (
+            FLAGS.showing(checkpoint.settings),
+            native_logs_hidden(),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            kind.write(classifier, model := Path(scratch) / "model", settings.quantize)
+            same, difference = _agreement(kind.open(model), classifier, images)
+        if not difference <= (1 if settings.quantize else TOLERANCE):
+            raise UserError(
+                f"As {settings.format}, this network's probabilities differ from the checkpoint's "
+                f"by {difference:.2g}, so nothing was written. Try another --format."
+            )
+        size = sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file())
+        _move_to_new_path(model, output)
+
+    held = classifier.description
+    return [
+        f"Wrote {output}: {classifier.network.title}, {size / 1e6:,.1f} MB.",
+        f"Input  images: uint8 [batch, {held.input_size}, {held.input_size}, 3], RGB",
+        f"       {held.fit().describe()}.",
+        f"Output probabilities: float32 [batch, {len(held.class_names)}]",
+        f"It gives the checkpoint's class for {same} of {len(images)} {trial}.",
+        f"Their probabilities differ by at most {difference:.2g}.",
+    ]
+
+
+def _checked_output(settings: Settings) -> Path:
+    if not settings.output:
+        raise UserError("export needs --output: the path to create.")
+    output, kind = Path(settings.output).expanduser(), FORMATS[settings.format]
+    if os.path.lexists(output):
+        raise _exists(output)
+    if (named := _SUFFIXES.get(output.suffix, settings.format)) != settings.format:
+        raise UserError(f"{output} would hold a {settings.format} export. Give --format={named}.")
+    if settings.quantize and not kind.can_quantize:
+        raise UserError(f"--quantize is for --format=tflite and onnx, not {settings.format}.")
+    if lacking := [name for name in kind.packages if not importlib.util.find_spec(name)]:
+        raise UserError(f"--format={settings.format} needs: pip install {' '.join(lacking)}")
+    return output
+
+
+def _trial_images(settings: Settings, checkpoint: Checkpoint) -> tuple[np.ndarray, str]:
+    """Real ones, if they are at hand. Nothing is downloaded for this."""
+    place = Path(checkpoint.private.data_dir)
+    is_there = checkpoint.private.data_dir and (place.is_file() or any(place.glob("*")))
+    is_named = not {"dataset", "data_dir"}.isdisjoint(settings.given)
+    if is_named or is_there or checkpoint.settings.get("dataset") == "shapes":
+        with contextlib.suppress(*[UserError] * (not is_named)):
+            data = images_to_score(settings, checkpoint)
+            rows = statistics_sample(len(data.labels), 0)[:TRIAL_IMAGES]
+            return data.images.plain(rows), f"images ({data.split})"
+    size = checkpoint.description.input_size
+    return behaviour.fixed_images(size, TRIAL_PATTERNS), "made-up patterns"
+
+
+def _agreement(run: Runner, classifier: Classifier, images: np.ndarray) -> Agreement:
+    batches = index_batches(images, 8)
+    theirs = np.concatenate([run(batch) for batch in batches])
+    ours = np.concatenate([metrics.softmax(classifier.logits(batch)) for batch in batches])
+    same = np.count_nonzero(theirs.argmax(axis=1) == ours.argmax(axis=1))
+    return Agreement(int(same), float(abs(theirs - ours).max()))
 
 
 def _exists(output: Path) -> UserError:
@@ -72,55 +120,3 @@ def _move_to_new_path(model: Path, output: Path) -> None:
             beside.replace(output)
         except OSError as error:
             raise _exists(output) if os.path.lexists(output) else error from None
-
-
-def _class_names(classifier: Classifier) -> str:
-    return json.dumps(classifier.description.class_names)
-
-
-def _inference_graph(classifier: Classifier) -> tf.GraphDef:
-    """Without the summaries."""
-    return tf.graph_util.extract_sub_graph(classifier.graph.as_graph_def(), ["probabilities"])
-
-
-def _write_saved_model(classifier: Classifier, path: Path) -> None:
-    with tf.Graph().as_default(), tf.Session() as session:
-        images, probabilities = tf.import_graph_def(
-            _inference_graph(classifier), return_elements=["images:0", "probabilities:0"], name=""
-        )
-        signature = tf.saved_model.predict_signature_def(
-            {"images": images}, {"probabilities": probabilities}
-        )
-        builder = tf.saved_model.Builder(str(path))
-        builder.add_meta_graph_and_variables(session, ["serve"], {"serving_default": signature})
-        builder.save()
-    (path / "assets.extra").mkdir()
-    (path / "assets.extra" / CLASS_NAMES).write_text(_class_names(classifier))
-
-
-def _write_tflite(classifier: Classifier, path: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        _write_saved_model(classifier, Path(scratch) / "model")
-        # The v1 converter would drop the signature, which names the input and the output.
-        converter = tf.compat.v2.lite.TFLiteConverter.from_saved_model(str(Path(scratch) / "model"))
-        path.write_bytes(converter.convert())
-    # TFLite's own convention for files that go with a model: a zip archive at its end.
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr(CLASS_NAMES, _class_names(classifier))
-
-
-def _write_onnx(classifier: Classifier, path: Path) -> None:
-    import tf2onnx
-
-    model, _ = tf2onnx.convert.from_graph_def(
-        _inference_graph(classifier),
-        input_names=["images:0"],
-        output_names=["probabilities:0"],
-        tensors_to_rename={"images:0": "images", "probabilities:0": "probabilities"},
-        opset=17,
-    )
-    model.metadata_props.add(key="class_names", value=_class_names(classifier))
-    path.write_bytes(model.SerializeToString())
-
-
-_WRITERS = {"saved_model": _write_saved_model, "tflite": _write_tflite, "onnx": _write_onnx}

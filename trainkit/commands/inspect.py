@@ -14,7 +14,7 @@ from trainkit.data import layout, sources, tree
 from trainkit.data.batches import Batch, statistics_sample
 from trainkit.data.dataset import Dataset, Images, Seen
 from trainkit.errors import UserError
-from trainkit.files import write_atomically
+from trainkit.files import write_into
 from trainkit.model import classifier
 from trainkit.model.classifier import Classifier
 from trainkit.nn import anatomy, layers, weights
@@ -150,10 +150,7 @@ def _draw(
         for number, (path, image) in enumerate(zip(paths, images, strict=True), 1):
             heading = f"The most active channels of {title} for {Path(path).name}"
             files[f"feature_maps_{number}.png"] = plots.sheet(_feature_maps(model, image), heading)
-    (output := Path(settings.output).expanduser()).mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_atomically(output / name, content)
-    note(f"Wrote {', '.join(files) or 'nothing'} to {output}.")
+    write_into(settings.output, files)
 
 
 def _batch_picture(training: Settings, data: Dataset, make_batch: MakeBatch) -> bytes:

@@ -1,5 +1,6 @@
 """The predict command."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -11,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parameters import Settings
-from trainkit import metrics
+from trainkit import metrics, plots
 from trainkit.console import note
-from trainkit.data import images, tree
+from trainkit.data import images, levels, tree
 from trainkit.data.batches import prefetched
 from trainkit.errors import UserError
+from trainkit.files import write_atomically
+from trainkit.model import heat
 from trainkit.model.classifier import Classifier, load_for_use, open_for_use
 
 Decoded = tuple[Path, np.ndarray] | UserError
@@ -51,12 +54,28 @@ def _decode(fit: images.Fit, file: Path | UserError) -> Decoded:
         return error
 
 
+class _Pictures:
+    def __init__(self, classifier: Classifier, folder: Path) -> None:
+        self.folder, self.count = folder.expanduser(), 0
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._maps, self._names = heat.HeatMaps(classifier), classifier.description.class_names
+        fit = classifier.description.fit()
+        self._fit = dataclasses.replace(fit, size=heat.SIZE, levels_said=set(levels.ALL))
+
+    def draw(self, path: Path, image: np.ndarray, answer: np.ndarray) -> None:
+        self.count += 1  # Files in different folders may have one name.
+        said = f"{self._names[answer.argmax()]} ({answer.max():.0%})"
+        picture = plots.heat_map(self._fit.plain(path), self._maps.of(image), path.name, said)
+        write_atomically(self.folder / f"{self.count:04}_{path.stem[:50]}.heat.png", picture)
+
+
 def _classify(
     classifier: Classifier, files: Iterator[Path | UserError], settings: Settings
 ) -> Iterator[Prediction]:
     net, problems = classifier.description, 0
     chunks = iter(lambda: list(itertools.islice(files, settings.test_batch_size)), [])
     with classifier:
+        pictures = _Pictures(classifier, Path(settings.output)) if settings.output else None
         for chunk in prefetched(partial(images.in_parallel, partial(_decode, net.fit())), chunks):
             for problem in (item for item in chunk if isinstance(item, UserError)):
                 note(f"Cannot read {problem}")
@@ -65,9 +84,13 @@ def _classify(
                 continue
             paths, pixels = zip(*readable, strict=True)
             probabilities = metrics.softmax(classifier.logits(np.stack(pixels)))
-            for path, answer in zip(paths, probabilities, strict=True):
+            for path, image, answer in zip(paths, pixels, probabilities, strict=True):
+                if pictures:
+                    pictures.draw(path, image, answer)
                 for k in np.argsort(-answer, kind="stable")[: settings.top_k]:
                     yield Prediction(str(path), net.class_names[k], round(float(answer[k]), 6))
+    if pictures:
+        note(f"Wrote {pictures.count:,} heat maps to {pictures.folder}.")
     if problems:
         raise UserError(f"{problems:,} of the inputs could not be classified. See above.")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -57,6 +58,13 @@ class Dataset:
     white_level: float = 0
     photos: Files = dataclasses.field(default_factory=dict)
     looks: Looks = dataclasses.field(default_factory=dict)
+    place: str = ""  # Of the user's data, as it stands in the title.
+
+    @property
+    def short_title(self) -> str:
+        """For pictures. They get shared, and a path tells whose machine they came from."""
+        name = Path(self.place).expanduser().resolve().name
+        return self.title.removesuffix(self.place) + name if self.place else self.title
 
     @property
     def train(self) -> Images:

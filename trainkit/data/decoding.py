@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from trainkit.data import levels
-from trainkit.data.tree import Row, Source, size_of
+from trainkit.data.tree import Held, Row, Source, size_of
 from trainkit.errors import UserError
 
 MAX_PIXELS = 500_000_000  # Pixel-shift cameras reach 400 million.
@@ -92,6 +92,8 @@ def _set_up() -> None:
 def _decode(source: Source, content: bytes, enough: int | None, reserve: Reserve) -> _Decoded:
     if isinstance(source, Row):
         return _Decoded(np.atleast_3d(source.images[source.number]))
+    if isinstance(source, Held) and isinstance(source.content, Image.Image):
+        return _loaded(source.content)
     _set_up()
     warnings.filterwarnings("ignore", module=r"PIL\.")
     if not content:
@@ -127,6 +129,10 @@ def _with_pillow(content: bytes, enough: int | None, reserve: Reserve) -> _Decod
         if image.format != "JPEG" or image.info.get("progressive"):
             raise
         image = _jpeg_without_its_end(content, enough)
+    return _loaded(image)
+
+
+def _loaded(image: Any) -> _Decoded:
     is_deep = image.mode.startswith(("I", "F"))
     pixels = np.atleast_3d(image) if is_deep else image
     return _Decoded(pixels, _orientation(image), image.info.get("icc_profile"))

@@ -23,6 +23,7 @@ _CLASSES_LISTED = 30
 @dataclasses.dataclass(frozen=True)
 class Photos:
     paths: Sequence[Source]
+    names: Sequence[str]  # Without the data's own place.
     labels: np.ndarray
     fit: Fit
     digests: Sequence[str]
@@ -32,8 +33,9 @@ class Photos:
         return np.stack(images.in_parallel(self.fit.plain, [self.paths[i] for i in indices]))
 
     def subset(self, indices: np.ndarray, labels: np.ndarray) -> "Photos":
-        paths, digests = [self.paths[i] for i in indices], [self.digests[i] for i in indices]
-        return Photos(paths, labels, self.fit, digests, self.families[indices])
+        paths, names = [self.paths[i] for i in indices], [self.names[i] for i in indices]
+        digests = [self.digests[i] for i in indices]
+        return Photos(paths, names, labels, self.fit, digests, self.families[indices])
 
     def cropped(self, indices: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
         def load(row: int) -> np.ndarray:
@@ -116,6 +118,7 @@ def examine(data_dir: str, size: int, seen: Seen) -> Examined:
         white,
         stored,
         {**seen.looks, **split.looks_to_store(photos)},
+        data_dir,
     )
     notes += [f"{fit.describe()}.", *findings.remarks(photos, kin, white)]
     left_out = [photo for photo, out in zip(photos, is_out, strict=True) if out]
@@ -158,7 +161,7 @@ def load_for_scoring(data_dir: str, size: int, seen: Seen) -> Dataset:
     parts = {
         part: _photos(photos, class_names, Fit(size, seen.crop_fraction, seen.white_level), kin)
     }
-    return Dataset(f"the photos in {data_dir}", class_names, parts, input_size=size)
+    return Dataset(f"the photos in {data_dir}", class_names, parts, input_size=size, place=data_dir)
 
 
 def _unreadable(broken: Mapping[Entry, str]) -> str:
@@ -179,6 +182,7 @@ def _photos(photos: list[Photo], class_names: Sequence[str], fit: Fit, kin: spli
     numbers = {name: number for number, name in enumerate(class_names)}
     return Photos(
         [photo.source for photo in photos],
+        [photo.name for photo in photos],
         np.array([numbers[photo.class_name] for photo in photos], np.int32),
         fit,
         [photo.digest for photo in photos],

@@ -70,7 +70,9 @@ class Fit:
 
     def describe(self) -> str:
         kept = "The whole photo"
-        if self.crop_fraction:
+        if self.crop_fraction == 1:
+            kept = "The central square"
+        elif self.crop_fraction:
             kept = f"The central square, {self.crop_fraction:.1%} of the short side wide,"
         return f"{kept} is resized to {self.size} x {self.size} px"
 

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from trainkit.errors import UserError
 
@@ -20,7 +21,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 _OUR_PICTURES = re.compile(
     r"(curves|confusion_matrix|mistakes|contact_sheet|look_alikes|comparison|first_filters"
-    r"|training_batch|layer_responses|feature_maps_\d+)\.png"
+    r"|training_batch|layer_responses|feature_maps_\d+|reliability|suspect_labels|.*\.heat)\.png"
 )
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "@__thumb", "@recycle", "#recycle", "#snapshot",
             "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}  # fmt: skip
@@ -57,8 +58,22 @@ class Row:
         return f"{self.array_name}[{self.number}]"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held:
+    """An image that a script holds: the content of its file, or else its pixels."""
+
+    content: bytes | Image.Image
+    name: str
+
+    def read_bytes(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else b""
+
+    def __str__(self) -> str:
+        return self.name
+
+
 File = Path | Member
-Source = File | Row
+Source = File | Row | Held
 
 
 class Tree(NamedTuple):
@@ -71,6 +86,8 @@ class Tree(NamedTuple):
 def size_of(file: Source) -> int:
     if isinstance(file, Row):
         return int(file.images[file.number].nbytes)
+    if isinstance(file, Held):
+        return len(file.read_bytes())
     if isinstance(file, Member):
         return file.info.file_size
     if not stat.S_ISREG((status := file.stat()).st_mode):  # Opening a pipe would wait for ever.

@@ -35,6 +35,7 @@ class Classifier:
 
     def __init__(self, checkpoint: Checkpoint, mode: Mode = Mode()) -> None:
         self.description, self.network = checkpoint.description, checkpoint.description.network()
+        self.checkpoint = checkpoint
         size, supply = self.description.input_size, weights.constants(checkpoint.weights)
         with tf.Graph().as_default() as self.graph:
             tf.set_random_seed(0)  # TF_DETERMINISTIC_OPS refuses even an unused op without one.
@@ -42,7 +43,8 @@ class Classifier:
             self._pixels = tf.cast(self.images, tf.float32)
             self.prepared = self.network.prepare(self._pixels)
             self.outputs = weights.build(self.network, self.prepared, mode, supply)
-            self.probabilities = tf.nn.softmax(self.outputs.logits, name="probabilities")
+            self._logits = tempered(self.outputs.logits, self.description.temperature)
+            self.probabilities = tf.nn.softmax(self._logits, name="probabilities")
         self.session = tf.Session(graph=self.graph, config=session_config())
 
     def __enter__(self) -> Classifier:
@@ -52,8 +54,9 @@ class Classifier:
         self.session.close()
 
     def logits(self, images: np.ndarray, *, is_prepared: bool = False) -> np.ndarray:
+        """With the model's temperature."""
         feeds = {self.prepared if is_prepared else self._pixels: images}
-        logits: np.ndarray = self.session.run(self.outputs.logits, feeds)
+        logits: np.ndarray = self.session.run(self._logits, feeds)
         return logits
 
     def deviations(self, outputs: list[tf.Tensor], images: np.ndarray) -> list[float]:
@@ -72,6 +75,10 @@ class Classifier:
         views = [images, *(padded[:, rows, columns] for rows in sides for columns in sides)]
         views += [view[:, :, ::-1] for view in views if self.description.was_mirrored()]
         return np.asarray(np.mean([self.logits(view) for view in views], axis=0))
+
+
+def tempered(logits: tf.Tensor, temperature: float) -> tf.Tensor:
+    return logits if temperature == 1 else logits / temperature
 
 
 def load_for_use(settings: Settings) -> Checkpoint:
@@ -159,7 +166,8 @@ def require_same_behaviour(checkpoint: Checkpoint, classifier: Classifier | None
         FLAGS.names_read.clear()
         with Classifier(checkpoint) as classifier:
             return require_same_behaviour(checkpoint, classifier)
-    now = behaviour.observe(classifier.logits, checkpoint.description.input_size)
+    size, temperature = checkpoint.description.input_size, checkpoint.description.temperature
+    now = behaviour.observe(lambda images: classifier.logits(images) * temperature, size)
     if not behaviour.differs(before, now):
         return
     for name in sorted(FLAGS.names_read):
@@ -189,7 +197,5 @@ def with_statistics(checkpoint: Checkpoint, data: Dataset) -> Checkpoint:
     names = [stored.op.name for layer in measured for stored in layer.stored]
     means = dict(zip(names, values, strict=True))
     parts = checkpoint.description.weights | {name: declared[name].part for name in means}
-    description = dataclasses.replace(checkpoint.description, weights=parts, lacks_statistics=False)
-    return dataclasses.replace(
-        checkpoint, description=description, weights=checkpoint.weights | means
-    )
+    whole = checkpoint.described(weights=parts, lacks_statistics=False)
+    return dataclasses.replace(whole, weights=checkpoint.weights | means)

@@ -1,6 +1,5 @@
 """Translates the original's checkpoints and Slim's. What must be inferred is said aloud."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -83,8 +82,7 @@ def without_assumed_names(checkpoint: Checkpoint) -> Checkpoint:
     if is_named or held.class_names != cifar.CIFAR10.class_names:
         return checkpoint
     _note_unnamed(checkpoint.source)
-    unnamed = dataclasses.replace(held, class_names=placeholder_names(10))
-    return dataclasses.replace(checkpoint, description=unnamed)
+    return checkpoint.described(class_names=placeholder_names(10))
 
 
 def _note_unnamed(source: str | Path) -> None:

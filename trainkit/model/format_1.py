@@ -18,6 +18,7 @@ _NOT_YET_SETTINGS = {
     "random_labels": 0.0,
     "momentum": 0.9,
     "warmup_steps": 0,
+    "calibrate": False,
 }
 
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from hyper_parameters import Settings
 from trainkit.console import note
 from trainkit.errors import Damaged, UserError
-from trainkit.model import foreign, format_1, imagenet
+from trainkit.model import foreign, format_1, imagenet, weights_file
 from trainkit.nn.network import is_users
 from trainkit.runs import tensor_files
 from trainkit.runs.checkpoint import FORMAT_VERSION, Checkpoint, Description, Private
 from trainkit.runs.history import closing_row
 
-PRETRAINED_CIFAR10 = Path(__file__).parent / "pretrained" / "cifar10"
+PRETRAINED_CIFAR10 = Path(__file__).parent / "pretrained" / "cifar10.safetensors"
 
 
 def read(location: str | Path, image_size: int | None = None) -> Checkpoint:
-    """Takes a run's folder, a checkpoint, pretrained:cifar10 or pretrained:imagenet.
+    """Takes a run's folder, a checkpoint, exported weights, or the name of a pretrained model.
 
     `image_size` is for other programs' checkpoints, which do not record theirs. Whoever builds
     the network must use `load`.
@@ -25,9 +25,16 @@ def read(location: str | Path, image_size: int | None = None) -> Checkpoint:
     if location == "pretrained:imagenet":
         return imagenet.checkpoint()
     if location == "pretrained:cifar10":
-        return dataclasses.replace(_read(PRETRAINED_CIFAR10), source=str(location))
+        return dataclasses.replace(weights_file.read(PRETRAINED_CIFAR10), source=str(location))
     if str(location).startswith("pretrained:"):
         raise UserError(f"There is no {location}. Use pretrained:cifar10 or pretrained:imagenet.")
+    if weights_file.is_one(location):
+        return weights_file.read(Path(location).expanduser())
+    if kind := _kind_of_export(Path(location).expanduser()):
+        raise UserError(
+            f"{location} is {kind}, which is for other programs. Name the run that it came from, "
+            "or a file from export --format=weights."
+        )
     try:
         return _read(prefix := tensor_files.find(location), image_size)
     except Damaged as error:
@@ -35,6 +42,16 @@ def read(location: str | Path, image_size: int | None = None) -> Checkpoint:
         if tensor_files.names_one_checkpoint(location) or not earlier:
             raise
         raise Damaged(f"{error}\nYou can name the one before it: {earlier[-1]}.") from error
+
+
+def _kind_of_export(path: Path) -> str:
+    start = weights_file.start_of(path)
+    if start[4:8] == b"TFL3":
+        return "a TFLite model"
+    if start and (path.suffix == ".onnx" or b"tf2onnx" in start):
+        return "an ONNX model"
+    is_saved_model = path.name == "saved_model.pb" or (path / "saved_model.pb").exists()
+    return "a SavedModel" * (is_saved_model and not tensor_files.in_folder(path))
 
 
 def load(location: str | Path, model: str = "", image_size: int | None = None) -> Checkpoint:
@@ -47,8 +64,7 @@ def load(location: str | Path, model: str = "", image_size: int | None = None) -
             f"{checkpoint.source} holds the network {stored}. A checkpoint cannot make us run "
             f"code, so if you have that file and trust it, add --model={stored}."
         )
-    description = dataclasses.replace(checkpoint.description, model=model)  # It may have moved.
-    return dataclasses.replace(checkpoint, description=description)
+    return checkpoint.described(model=model)  # It may have moved.
 
 
 def load_trained(location: str | Path, settings: Settings) -> Checkpoint:
@@ -67,6 +83,14 @@ def load_trained(location: str | Path, settings: Settings) -> Checkpoint:
         )
     note(f"{checkpoint.source} is from an unfinished run: {at}.")
     return checkpoint
+
+
+def note_unknown_photos(checkpoint: Checkpoint) -> None:
+    if checkpoint.settings.get("dataset") == "folder" and not checkpoint.description.split:
+        note(
+            f"{checkpoint.source} does not record its training photos, so they cannot be left out. "
+            "If any of them are scored here, the error is too low."
+        )
 
 
 def given_size(settings: Settings) -> int | None:

@@ -31,6 +31,7 @@ class Description:
     behaviour: list[list[float]] = dataclasses.field(default_factory=list)
     lacks_statistics: bool = False  # The original keeps no moving statistics.
     white_level: float = 0  # Of images with more than 8 bits. With 0, each file has its own.
+    temperature: float = 1  # In use, the logits are divided by it. `behaviour` is from before that.
 
     # The rest is empty if another program wrote the checkpoint.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -41,6 +42,7 @@ class Description:
     fingerprint: str = ""
     split: Split = dataclasses.field(default_factory=dict)
     features_key: str = ""  # Under which its frozen body's features are cached.
+    fitted_spread: float = 0  # Of a fitted head's first logits. See calibration.spread.
     replicas: int = 1
     arithmetic: str = ""  # What --precision came to.
     run_id: str = ""
@@ -116,6 +118,11 @@ class Checkpoint:
     @property
     def settings(self) -> dict[str, Any]:
         return self.description.settings | self.private.paths
+
+    def described(self, **changes: Any) -> "Checkpoint":
+        return dataclasses.replace(
+            self, description=dataclasses.replace(self.description, **changes)
+        )
 
     def seen(self) -> Seen:
         held, private = self.description, self.private

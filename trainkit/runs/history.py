@@ -38,6 +38,11 @@ def curve_of(state: Arrays) -> list[Point]:
     ]
 
 
+def curve_arrays(state: Arrays) -> Arrays:
+    """What tells how a run went, without what continues it."""
+    return {name: state[name] for name in (NEXT_STEP, _ROWS, _POINTS) if name in state}
+
+
 def rows_of(state: Arrays) -> list[Row]:
     return [Row(int(step), float(train), float(held)) for step, train, held in state.get(_ROWS, ())]
 

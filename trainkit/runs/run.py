@@ -152,7 +152,7 @@ class Run:
         self._steps_done = self._steps_saved = first.next_step
         self._saved_at = time.monotonic()
         self._history = History(first.state, first.settings["train_ema_decay"])
-        title = f"{first.description.network().title} on {data.title}"
+        title = f"{first.description.network().title} on {data.short_title}"
         csv = self.folder / f"{self.version}_error.csv"
         self._reports = reports.Reports(
             csv, title, self._history, first, graph, data.validation_name
@@ -220,9 +220,8 @@ class Run:
         if (seconds := now.description.seconds) is not None:
             seconds = round(seconds + time.monotonic() - self._opened_at, 1)
         saved = dataclasses.replace(
-            now,
+            now.described(timed=timed, seconds=seconds),
             source=str(prefix),
-            description=dataclasses.replace(now.description, timed=timed, seconds=seconds),
             state=now.state | {NEXT_STEP: np.array(step + 1, np.int32)} | self._history.arrays(),
         )
         if self._writes:

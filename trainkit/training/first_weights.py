@@ -7,7 +7,7 @@ from hyper_parameters import Settings
 from trainkit.console import note
 from trainkit.data.dataset import Dataset
 from trainkit.errors import UserError
-from trainkit.model import classifier
+from trainkit.model import classifier, loading
 from trainkit.nn import weights
 from trainkit.nn.network import Network
 from trainkit.nn.weights import AUXILIARY, BODY, HEAD, Arrays, Weight
@@ -36,6 +36,8 @@ def taken_from(
         classifier.require_weights(source, weights.declare(source.description.network()), HEAD)
         classifier.require_same_behaviour(source)
     note(f"Starting from the weights of {source.source}.")
+    if dataset.photos:
+        loading.note_unknown_photos(source)
     arrays = source.part(BODY)
     is_resized = source.description.fields["image_size"] != network.image_size
     for part, title in ((HEAD, "The head"), (AUXILIARY, "The auxiliary head")):

@@ -9,7 +9,7 @@ from trainkit.console import note
 from trainkit.data import folder
 from trainkit.data.dataset import Dataset
 from trainkit.errors import UserError
-from trainkit.model import loading
+from trainkit.model import loading, weights_file
 from trainkit.nn.network import Network
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint, as_stored
 from trainkit.runs.run import Run
@@ -45,7 +45,7 @@ def checkpoint_to_continue(settings: Settings, run: Run) -> tuple[Checkpoint | N
             )
         return newest, origin
 
-    if (path := settings.ckpt_path).startswith("pretrained:"):
+    if (path := settings.ckpt_path).startswith("pretrained:") or weights_file.is_one(path):
         raise UserError(f"{path} is weights alone. Use --init_from={path}.")
     named = loading.load(path, settings.model, loading.given_size(settings))
     if not newest:
@@ -125,7 +125,13 @@ def check_settings(
         )
     if (changes or edits) and settings.train_steps > earlier.next_step:
         note(f"Changed: {'; '.join([*changes.values(), *edits])}.")
-    return spoiling or edits
+    # A checkpoint keeps these, and must hold no path.
+    names = [name for name in changes if FLAGS.declared[name].affects_result]
+    values = [(name, (earlier.settings.get(name), getattr(settings, name))) for name in names]
+    return [
+        f"{name} has changed" if any(is_path(name, value) for value in both) else changes[name]
+        for name, both in values
+    ] or edits
 
 
 def check_data(earlier: Checkpoint, dataset: Dataset, settings: Settings, run: Run) -> list[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainkit.metrics import log_softmax
+from trainkit import metrics
 
 PENALTIES = (10, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.003)  # For features whose mean squared length is 1.
 _ROWS_AT_ONCE = 4096
@@ -22,12 +22,13 @@ class Trial(NamedTuple):
 
 
 class Head(NamedTuple):
-    """logits = (features - mean) * scale @ weights + biases"""
-
     mean: np.ndarray
     scale: np.ndarray
     weights: np.ndarray
     biases: np.ndarray
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return np.asarray((features - self.mean) * self.scale @ self.weights + self.biases)
 
 
 def _standardizer(features: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,24 +82,12 @@ def cross_validate(
                 vectors[rows] * inverse @ vectors[rows].T, duals[rows]
             )
         outputs = targets - residuals / roots
-        sharpness = _sharpness(outputs, labels, weights)
+        sharpness = metrics.sharpness(outputs, labels, weights)
         logits = sharpness * outputs
-        losses = -log_softmax(logits)[np.arange(len(labels)), labels] * weights
+        losses = -metrics.log_softmax(logits)[np.arange(len(labels)), labels] * weights
         error = float(np.average(logits.argmax(axis=1) != labels, weights=weights))
         trials.append(Trial(penalty, sharpness, logits, losses, error))
     return min(trials, key=lambda trial: trial.losses.mean())
-
-
-def _sharpness(outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
-    """The factor with the least cross-entropy, by bisection on its slope."""
-    doubt = 1 / (len(labels) + 2)  # n images without a mistake do not prove that there are none.
-    wanted = (1 - doubt) * outputs[np.arange(len(labels)), labels] + doubt * outputs.mean(axis=1)
-    low, high = 0.25, 1024.0
-    for _ in range(10):
-        middle = (low * high) ** 0.5
-        expected = (np.exp(log_softmax(middle * outputs)) * outputs).sum(axis=1)
-        low, high = (low, middle) if weights @ (expected - wanted) > 0 else (middle, high)
-    return float(middle)
 
 
 def fit(

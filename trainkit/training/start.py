@@ -136,6 +136,7 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         features_key=earlier.description.features_key
         if earlier and _keeps_body(earlier, settings)
         else "",
+        fitted_spread=earlier.description.fitted_spread if earlier else 0,
         replicas=replicas,
         arithmetic=arithmetic(settings.precision),
         run_id=(earlier and earlier.description.run_id) or uuid.uuid4().hex,

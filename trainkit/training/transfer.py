@@ -18,7 +18,7 @@ from trainkit.model.features import FrozenBody
 from trainkit.nn import layers, weights
 from trainkit.runs.checkpoint import Checkpoint, as_stored
 from trainkit.settings import trains_head_only
-from trainkit.training import memory, ridge
+from trainkit.training import calibration, memory, ridge
 from trainkit.training.cluster import Cluster
 
 SAMPLE = 2000  # Images that the choice rests on. Its cost grows with their cube.
@@ -71,9 +71,8 @@ def prepared(
         }
         if (reused := count - sum(cluster.gather_numbers(body.computed))) > 0:
             note(f"The features of {reused:,} of the {count:,} images were known from before.")
-    first = dataclasses.replace(
-        first, description=dataclasses.replace(first.description, features_key=body.key)
-    )
+    if head_only:  # Layers that learn will give other features.
+        first = first.described(features_key=body.key)
     if is_fitting:
         head = ridge.fit(
             parts["train"].values,
@@ -82,7 +81,8 @@ def prepared(
             network.num_classes,
             trial,
         )
-        first, declared = _with_head(first, names, head)
+        spread = calibration.spread(lambda some, rows: head(some.plain(rows)), parts["train"])
+        first, declared = _with_head(first.described(fitted_spread=spread), names, head)
         first = cluster.from_chief(first if cluster.is_chief else None)
     return first, declared, dataclasses.replace(dataset, parts=parts) if head_only else None
 
@@ -183,7 +183,5 @@ def _with_head(first: Checkpoint, names: Names, head: ridge.Head) -> tuple[Check
     }
     if dropped := sum(a.size for name, a in first.part(weights.BODY).items() if name not in arrays):
         note(f"The layers after {names[-1]} are left out of the model: {dropped:,} weights.")
-    description = dataclasses.replace(
-        first.description, fields=as_stored(vars(network)), weights=parts
-    )
-    return dataclasses.replace(first, description=description, weights=arrays), declared
+    first = first.described(fields=as_stored(vars(network)), weights=parts)
+    return dataclasses.replace(first, weights=arrays), declared

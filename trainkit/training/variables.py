@@ -17,6 +17,7 @@ from trainkit.nn import anatomy, behaviour, layers, weights
 from trainkit.nn.network import Mode, Outputs
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
 from trainkit.runtime import tf
+from trainkit.training import calibration
 from trainkit.training.cluster import Cluster
 from trainkit.training.first_weights import trained_names
 from trainkit.training.start import Start
@@ -126,6 +127,21 @@ class Variables:
         self._statistics.refresh(session, int(session.run(self.global_step)), careful=True)
         return self._as_they_are(self._observe())
 
+    def calibrated(self) -> Checkpoint:
+        """Like checkpoint, with the temperature of a run that has ended."""
+        checkpoint, (settings, dataset, _, first, features) = self.checkpoint(), self._start
+        if not settings.calibrate:
+            return checkpoint
+        data, spread = features or dataset, first.description.fitted_spread
+        found = calibration.temperature(settings, data, self._logits, spread)
+        return checkpoint.described(temperature=found)
+
+    def _logits(self, images: Images, indices: np.ndarray) -> np.ndarray:
+        logits = np.zeros((len(indices), self.network.num_classes), np.float32)
+        for rows, some in self._my_share(images, indices):
+            logits[rows] = some
+        return self._cluster.merge(logits)
+
     def last_resort(self) -> Checkpoint:
         """Like checkpoint. If the network no longer runs, the latest statistics must do."""
         try:
@@ -136,9 +152,8 @@ class Variables:
     def _as_they_are(self, answers: list[list[float]]) -> Checkpoint:
         arrays, state = self._cluster.session.run([self._weights, self._others()])
         arrays, state = tf.nest.map_structure(np.asarray, (arrays, state))
-        first = self._start.first
-        description = dataclasses.replace(first.description, behaviour=answers, cost=self._cost)
-        return dataclasses.replace(first, description=description, weights=arrays, state=state)
+        now = self._start.first.described(behaviour=answers, cost=self._cost)
+        return dataclasses.replace(now, weights=arrays, state=state)
 
     def validate(self, images: Images, step: int, *, full: bool) -> metrics.Score:
         self._statistics.refresh(self._cluster.session, step, careful=full)
@@ -161,7 +176,7 @@ class Variables:
 
     def _verdicts(self, images: Images, indices: np.ndarray) -> np.ndarray:
         verdicts = np.zeros(len(indices), metrics.VERDICT)
-        for rows, logits in self._my_share(self.outputs.logits, images, indices):
+        for rows, logits in self._my_share(images, indices):
             verdicts[rows] = metrics.verdicts(logits, images.labels[indices[rows]])
         return self._cluster.merge(verdicts)
 
@@ -171,15 +186,15 @@ class Variables:
         return dict(self._cluster.session.run(learning))
 
     def _my_share(
-        self, output: tf.Tensor, images: Images, indices: np.ndarray
+        self, images: Images, indices: np.ndarray
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields places in `indices`, and `output` for them. Other workers take the rest."""
+        """Yields places in `indices`, and the logits for them. Other workers take the rest."""
         cluster = self._cluster
         mine = np.arange(cluster.worker, len(indices), cluster.num_workers)
         batches = index_batches(mine, self._start.settings.validation_batch_size)
         loaded = prefetched(lambda rows: images.plain(indices[rows]), batches)
         for rows, batch in zip(progress(batches, delay=2, unit=" batches"), loaded, strict=True):
-            yield rows, cluster.session.run(output, {self._input: batch})
+            yield rows, cluster.session.run(self.outputs.logits, {self._input: batch})
 
 
 def _variable(name: str, shape: tuple[int, ...], dtype: tf.DType, trainable: bool) -> tf.Variable:
