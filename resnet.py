@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def output_layer(input_layer: tf.Tensor, num_labels: int) -> tf.Tensor:
 def batch_normalization_layer(input_layer: tf.Tensor, dimension: int) -> tf.Tensor:
     """Normalises each of the `dimension` channels."""
     statistics, gamma = current_mode().statistics, _network().fixed_gamma
-    epsilon = BN_EPSILON if _network().block == "preact" else PAPERS_BN_EPSILON
+    epsilon = BN_EPSILON if _network().kind.as_original else PAPERS_BN_EPSILON
     return layers.batch_norm(input_layer, dimension, statistics, epsilon, gamma)
 
 
@@ -178,10 +178,23 @@ def wide(x: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
     return _projecting(x, [(3, channels), (3, channels)], stride)
 
 
-BLOCKS: dict[str, Callable[[tf.Tensor, int, int, bool], tf.Tensor]] = {
-    block.__name__: block for block in (preact, postact, plain, bottleneck, wide)
+class Block(NamedTuple):
+    """A unit, and what the network around it needs to know."""
+
+    unit: Callable[[tf.Tensor, int, int, bool], tf.Tensor]
+    ends_activated: bool = False  # Otherwise the last unit is followed by batch norm and ReLU.
+    bare_stem: bool = False  # The first unit activates the stem's output itself.
+    as_original: bool = False  # With the original's epsilon and padding, and not the papers'.
+    layers: int = 2
+
+
+BLOCKS = {
+    "preact": Block(preact, as_original=True),
+    "postact": Block(postact, ends_activated=True),
+    "plain": Block(plain, ends_activated=True),
+    "bottleneck": Block(bottleneck, bare_stem=True, layers=3),
+    "wide": Block(wide, bare_stem=True),
 }
-_ACTIVATED_AT_THEIR_END = ("postact", "plain")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,7 +231,7 @@ class ResNet(Network):
                     return end_points
 
         with tf.variable_scope("fc"):
-            net = net if self.block in _ACTIVATED_AT_THEIR_END else _bn_relu(net)
+            net = net if self.kind.ends_activated else _bn_relu(net)
             end_points["fc"] = tf.reduce_mean(tf.cast(net, tf.float32), [1, 2])
         return end_points
 
@@ -230,14 +243,14 @@ class ResNet(Network):
 
     def stem(self, images: tf.Tensor, mode: Mode) -> tf.Tensor:
         shape = [3, 3, images.shape[-1], 16 if self.block == "wide" else self.width]
-        is_bare = self.block in ("bottleneck", "wide")  # Their first block activates it.
-        return (_conv if is_bare else conv_bn_relu_layer)(tf.cast(images, mode.dtype), shape, 1)
+        layer = _conv if self.kind.bare_stem else conv_bn_relu_layer
+        return layer(tf.cast(images, mode.dtype), shape, 1)
 
     def unit(self, net: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
-        return BLOCKS[self.block](net, channels, stride, is_first)
+        return self.kind.unit(net, channels, stride, is_first)
 
     def convolution(self, x: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Tensor:
-        if stride == 1 or filters.shape[0] == 1 or self.block == "preact":
+        if stride == 1 or filters.shape[0] == 1 or self.kind.as_original:
             return layers.conv2d(x, filters, stride)
         # The papers pad every side. With a stride, TensorFlow's SAME would pad two sides only.
         margin = [filters.shape[0] // 2] * 2
@@ -247,13 +260,21 @@ class ResNet(Network):
         return tf.nn.relu(x)
 
     @property
+    def kind(self) -> Block:
+        if not isinstance(kind := BLOCKS.get(self.block), Block):
+            raise UserError(
+                f"--block must be one of {', '.join(BLOCKS)}, not {self.block!r}. "
+                "Each is a Block(...) in the table BLOCKS of resnet.py."
+            )
+        return kind
+
+    @property
     def fixed_gamma(self) -> float | None:
         return None  # Batch norm learns it.
 
     @property
     def title(self) -> str:
-        per_block, others = {"bottleneck": (9, 2), "wide": (6, 4)}.get(self.block, (6, 2))
-        depth = per_block * self.num_residual_blocks + others
+        depth = 3 * self.kind.layers * self.num_residual_blocks + (4 if self.block == "wide" else 2)
         block = f"{self.block} " if self.block != "preact" else ""
         width = f" of width {self.width}" if self.width != 16 else ""
         return f"{block}{type(self).__name__}-{depth}{width}"
@@ -264,8 +285,6 @@ class ResNet(Network):
 
     def check(self, settings: Settings) -> None:
         size, data = self.image_size, settings.dataset
-        if self.block not in BLOCKS:
-            raise UserError(f"--block must be one of {', '.join(BLOCKS)}, not {self.block!r}.")
         if data != "folder" and size != 32:
             raise UserError(f"--image_size={size} is for photos. The ResNet sees {data} at 32.")
         if size % 4 or self.width % 2:

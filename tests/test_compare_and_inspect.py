@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 from helpers import ROOT, arrays_of
 from PIL import Image
+from toy import Toy
 
+import cifar10_input
 from trainkit import plots
 from trainkit.data import shapes
 from trainkit.data.batches import statistics_sample
+from trainkit.runtime import tf
 
 CURVE = ",step,train_error,validation_error\n0,0,0.8,0.9\n1,391,0.25,0.125\n"
 
@@ -138,3 +141,49 @@ def test_an_untrained_network_of_ones_own_is_drawn_on_ones_own_photos(command, m
     flags = {"model": "toy:Toy", "data_dir": make_photos("photos"), "augment": "cutout,mixup"}
     assert command("inspect", "--json", **flags, output="out").json["layers"][-1]["shape"] == [2]
     assert len(os.listdir("out")) == 3
+
+
+def test_edits_and_first_weights_keep_runs_apart_and_spellings_do_not(toy, command, monkeypatch):
+    toy(version="base")
+    toy(version="spelt", seed=1, augment="flip,crop")
+    toy(version="from_1", seed=1, init_from="logs_base")
+    toy(version="from_2", seed=2, init_from="logs_base/model.ckpt-5")
+    toy(version="base", train_steps=7)
+    toy(version="from_3", seed=3, init_from="logs_base")
+    toy(version="base_6")
+    body, after_cropping = Toy.body, cifar10_input.after_cropping
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Toy, "body", lambda self, x, mode: body(self, tf.nn.dropout(x, rate=0.1), mode)
+        )
+        toy(version="dropout", seed=2)
+    monkeypatch.setattr(
+        cifar10_input,
+        "after_cropping",
+        lambda x, y: after_cropping(255 - x if np.random.rand() < 1e-3 else x, y),
+    )
+    toy(version="seldom", seed=3)
+    runs = ["base_6", "spelt", "from_1", "from_2", "from_3", "dropout", "seldom"]
+    groups = by_label(command, *runs)
+    expected = [runs[:2], runs[2:4], ["from_3"], ["dropout"], ["seldom"]]
+    assert [group["paths"] for group in groups.values()] == expected
+    assert "network code of dropout" in list(groups)[3]
+    assert "other code" in command("inspect", version="spelt", output="out").err
+
+
+@pytest.mark.parametrize(
+    ("layer", "taps"),
+    [
+        (lambda x, w: tf.nn.atrous_conv2d(x, w, 2, "SAME"), 9),
+        (lambda x, w: tf.einsum("bhwc,cd->bhwd", x, w[0, 0]), 1),
+        (lambda x, w: tf.einsum("...c,cd->...d", x, w[0, 0]), 1),
+        (lambda x, w: tf.tensordot(x, w[0, 0], 1), 1),
+    ],
+)
+def test_the_cost_of_ones_own_layers(command, monkeypatch, layer, taps):
+    def body(self, images, mode):
+        return {"only": layer(images, tf.get_variable("only/weights", [3, 3, 3, 5]))}
+
+    monkeypatch.setattr(Toy, "body", body)
+    first = command("inspect", "--json", model="toy:Toy").json["layers"][0]
+    assert (first["shape"], first["flops"]) == ([32, 32, 5], 1024 * taps * 3 * 5)

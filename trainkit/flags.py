@@ -42,6 +42,11 @@ class SomeOf(OneOf):
         names = name.split(",")
         return name == "none" or (all(map(super().allows, names)) and len(set(names)) == len(names))
 
+    def in_order(self, names: str) -> str:
+        """The table's order, so that one choice has one spelling."""
+        table = self.table() if callable(self.table) else self.table
+        return ",".join(name for name in table if name in names.split(",")) or names
+
 
 def between(low: float, high: float) -> Limit:
     return Limit(f"between {low} and {high}", lambda value: low <= value <= high)

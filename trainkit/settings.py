@@ -20,7 +20,7 @@ from hyper_parameters import (
 )
 from trainkit.data.sources import with_kind
 from trainkit.errors import UserError
-from trainkit.flags import COUNT, PATH
+from trainkit.flags import COUNT, PATH, SomeOf
 from trainkit.nn.network import ORIGINAL_RESNET, Network, is_users, look_up
 from trainkit.training.schedules import rate_depends_on
 
@@ -166,7 +166,7 @@ def _value(name: str, value: Any, subject: str) -> Any:
         raise UserError(f"{subject} cannot be {value!r}: its type is {usage.kind.__name__}.")
     if usage.limit and not usage.limit.allows(value):
         raise UserError(f"{subject} must be {usage.limit.text}, but it is {value!r}.")
-    return value
+    return usage.limit.in_order(value) if isinstance(usage.limit, SomeOf) else value
 
 
 def in_steps(settings: Settings, epoch_size: int, batch_size: int) -> Settings:

@@ -21,6 +21,7 @@ from trainkit.nn import anatomy, layers, weights
 from trainkit.nn.network import Mode
 from trainkit.runs.checkpoint import Checkpoint, Description
 from trainkit.settings import network_of, of_run, refuse_unused, resolve, trains_head_only
+from trainkit.training import edits
 
 MakeBatch = Callable[[Settings, Images, int], Batch]
 
@@ -46,7 +47,7 @@ def inspect(settings: Settings, paths: Sequence[str], make_batch: MakeBatch) -> 
         rows = anatomy.layers(network)
         if settings.output:
             _draw(checkpoint, training, settings, paths, make_batch)
-    totals = {"parameters": sum(x.parameters for x in rows), "flops": sum(x.flops for x in rows)}
+    totals = anatomy.totals(rows)
     if settings.json:
         result = {"network": network.title, **totals, "layers": [row._asdict() for row in rows]}
         return json.dumps(result, indent=2).split("\n")
@@ -63,7 +64,7 @@ def inspect(settings: Settings, paths: Sequence[str], make_batch: MakeBatch) -> 
 
 def _trained(settings: Settings) -> tuple[Checkpoint, Settings]:
     if extra := [name for name in settings.given if "eval" not in FLAGS.declared[name].commands]:
-        raise UserError(f"--{extra[0]} is for an untrained network. A checkpoint has its own.")
+        raise UserError(f"--{extra[0]} is for an untrained network, so leave it or the model out.")
     checkpoint = classifier.load_for_use(settings)
     data = {
         name: getattr(settings, name) for name in ("dataset", "data_dir") if name in settings.given
@@ -141,6 +142,8 @@ def _draw(
             sample = data.train.plain(statistics_sample(len(data.train.labels), 0)[:count])
         if data and (checkpoint.settings or not checkpoint.source):
             files["training_batch.png"] = _batch_picture(training, data, make_batch)
+            if edits.has_other_batches(checkpoint.description.code):
+                note("The run made its batches with other code than training_batch.png shows.")
         norms = [op.outputs[0] for op in ops if op.type.startswith("FusedBatchNorm")]
         if norms and len(sample):
             deviations = model.deviations(norms, sample)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from trainkit.nn import weights
@@ -13,6 +13,7 @@ from trainkit.nn.network import Mode, Network
 from trainkit.runtime import tf
 
 _PASSING_ON = ("Cast", "Identity", "ReadVariableOp", "Const", "VarHandleOp", "Placeholder")
+_BATCH = 2  # Some ops fold pixels into the batch, so its size must be known.
 
 
 class Layer(NamedTuple):
@@ -32,31 +33,47 @@ def ops_before(output: tf.Tensor) -> list[tf.Operation]:
     return [op for op in output.graph.get_operations() if op in found]
 
 
-def flops(op: tf.Operation) -> int:
-    """For one image. As in He et al., a multiplication with its addition counts once."""
-    if not op.type.startswith(("Conv2D", "DepthwiseConv2d", "MatMul", "BatchMatMul")):
-        return 0
-    first, second = (tensor.shape for tensor in op.inputs[:2])
-    if "MatMul" in op.type:
-        terms = first[-1]
-    else:
-        terms = second[: 2 if op.type.startswith("Depthwise") else 3].num_elements()
-    return int((op.outputs[0].shape[1:].num_elements() or 0) * (terms or 0))
+def _flops(op: tf.Operation) -> int:
+    """As in He et al., a multiplication with its addition counts once."""
+    if op.type == "Einsum":
+        operands = op.get_attr("equation").decode().split("->")[0].split(",")
+        sizes: dict[str | int, int] = {}
+        for letters, tensor in zip(operands, op.inputs, strict=True):
+            before, _, after = letters.partition("...")
+            unnamed = range(len(before) + len(after) - tensor.shape.rank, 0)
+            sizes |= zip([*before, *unnamed, *after], tensor.shape, strict=True)
+        return math.prod(size or 0 for size in sizes.values()) * (len(operands) > 1)
+    if op.type == "Conv2DBackpropInput":  # A transposed convolution.
+        return _size(op.inputs[2].shape) * _size(op.inputs[1].shape[:3])
+    if op.type.startswith(("MatMul", "BatchMatMul")):
+        is_turned = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
+        return _size(op.outputs[0].shape) * (op.inputs[0].shape[-1 - is_turned] or 0)
+    if op.type in ("Conv2D", "DepthwiseConv2dNative"):
+        return _size(op.outputs[0].shape) * _size(op.inputs[1].shape[: 2 + (op.type == "Conv2D")])
+    return 0
 
 
-def cost(logits: tf.Tensor, declared: Mapping[str, weights.Weight]) -> dict[str, Any]:
-    """Without the auxiliary head. `graph` differs between networks that compute differently."""
-    ops = ops_before(logits)
-    kinds = Counter(op.type for op in ops if op.type not in _PASSING_ON)
-    learnt = (w for w in declared.values() if w.trainable and w.part != weights.AUXILIARY)
-    return {
-        "parameters": sum(math.prod(weight.shape) for weight in learnt),
-        "flops": sum(map(flops, ops)),
-        "graph": hashlib.sha256(str(sorted(kinds.items())).encode()).hexdigest()[:8],
-    }
+def _size(shape: tf.TensorShape) -> int:
+    return int(shape.num_elements() or 0)
+
+
+def digest(logits: tf.Tensor) -> str:
+    """It differs between networks with other kinds of op, or other constants, such as dropout's."""
+    kinds: Counter[str] = Counter()
+    for op in ops_before(logits):
+        if op.type == "Const" and op.outputs[0].dtype.is_floating and not op.outputs[0].shape.rank:
+            kinds[f"{float(tf.get_static_value(op.outputs[0])):.3g}"] += 1
+        elif op.type not in _PASSING_ON:
+            kinds[op.type] += 1
+    return hashlib.sha256(str(sorted(kinds.items())).encode()).hexdigest()[:8]
+
+
+def totals(rows: Sequence[Layer]) -> dict[str, Any]:
+    return {"parameters": sum(x.parameters for x in rows), "flops": sum(x.flops for x in rows)}
 
 
 def layers(network: Network) -> list[Layer]:
+    """Without the auxiliary head."""
     owners: dict[tf.Operation, tuple[str, int]] = {}
 
     def stand_in(name: str, weight: weights.Weight) -> tf.Tensor:
@@ -67,11 +84,11 @@ def layers(network: Network) -> list[Layer]:
 
     with tf.Graph().as_default():
         tf.set_random_seed(0)
-        images = tf.placeholder(tf.float32, [None, network.image_size, network.image_size, 3])
+        images = tf.placeholder(tf.float32, [_BATCH, network.image_size, network.image_size, 3])
         logits = weights.build(network, network.prepare(images), Mode(), stand_in).logits
 
     rows: dict[str, Layer] = {}
-    name, of_images = "input", {images.op}
+    name, of_images, latest = "input", {images.op}, None
     for op in ops_before(logits):
         sources = [tensor.op for tensor in op.inputs]
         scopes = [owners[source][0] for source in sources if source in owners]
@@ -84,8 +101,9 @@ def layers(network: Network) -> list[Layer]:
         else:
             of_images.add(op)
             name = scopes[0] if scopes else name
-            if scopes or flops(op):
+            is_unfolding = op.type in ("BatchToSpaceND", "Reshape") and sources[0] is latest
+            if scopes or _flops(op) or is_unfolding:
                 row = rows.get(name, Layer(name, [], 0, 0))
-                shape = op.outputs[0].shape.as_list()[1:]
-                rows[name] = row._replace(shape=shape, flops=row.flops + flops(op))
+                shape, latest = op.outputs[0].shape.as_list()[1:], op if _flops(op) else None
+                rows[name] = row._replace(shape=shape, flops=row.flops + _flops(op) // _BATCH)
     return list(rows.values())

@@ -1,6 +1,7 @@
 """A checkpoint: weights, the state that training continues from, and what both are."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -47,8 +48,9 @@ class Description:
     arithmetic: str = ""  # What --precision came to.
     run_id: str = ""
     origin: str = ""  # A digest of the checkpoint that the run branched from.
+    first_weights: str = ""  # A digest of those of --init_from.
     changes: list[str] = dataclasses.field(default_factory=list)  # What --is_use_ckpt let through.
-    cost: dict[str, Any] = dataclasses.field(default_factory=dict)  # See anatomy.cost.
+    cost: dict[str, Any] = dataclasses.field(default_factory=dict)  # anatomy.totals and digest.
     seconds: float | None = None  # That training has taken, over all its commands.
     timed: str = ""  # Its own name, if it may be pruned. A copy under another name is the user's.
 
@@ -130,6 +132,10 @@ class Checkpoint:
         return Seen(
             held.split, private.photos, private.looks, held.class_names, held.fingerprint, *fit
         )
+
+    def digest(self) -> str:
+        arrays = (self.weights[name].tobytes() for name in sorted(self.weights))
+        return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
 
     def part(self, *parts: str) -> Arrays:
         return {k: v for k, v in self.weights.items() if self.description.weights[k] in parts}

@@ -33,6 +33,7 @@ class Record:
         settings = {k: v for k, v in every.items() if k in matter or k == "train_steps"}
         fields = {k: v for k, v in held.architecture().items() if k not in FLAGS.declared}
         facts = {
+            "first weights": held.first_weights or every.get("init_from"),
             "precision": held.arithmetic or every["precision"],
             "num_replicas": held.replicas,
             "changed on the way": "; ".join(held.changes),

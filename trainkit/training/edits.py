@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import inspect
 import numbers
+import random
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,7 @@ from trainkit.training.cluster import Cluster
 from trainkit.training.optimizers import APPLIED
 
 CALLED = ("generate_augment_train_batch", "loss", "train_operation")
+_AUGMENTATION = "the augmentation in cifar10_input.py"
 _NOT_CALLED = {
     "placeholders": "build_train_validation_graph makes them",
     "generate_vali_batch": "use --validation_batch_size, or override validate",
@@ -51,7 +53,7 @@ def digests(trainer: Any, names: list[str]) -> dict[str, str]:
             "would never run. Add --unfreeze_from."
         )
     texts = {f"Train.{name}": _code(getattr(trainer, name), trainer, set()) for name in names}
-    texts["the augmentation in cifar10_input.py"] = augmented = _augmented()
+    texts[_AUGMENTATION] = augmented = _augmented()
     if augmented != _augmented():
         raise UserError(
             "The augmentation in cifar10_input.py gave two results for one step, so the run could "
@@ -60,12 +62,21 @@ def digests(trainer: Any, names: list[str]) -> dict[str, str]:
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
 
+def has_other_batches(code: dict[str, str] | None) -> bool:
+    """Whether a run with these digests made its batches otherwise than the code now does."""
+    if not code:
+        return False
+    return f"Train.{CALLED[0]}" in code or code[_AUGMENTATION] != digests(None, [])[_AUGMENTATION]
+
+
 def _augmented() -> str:
+    """The next random numbers are part of it, because they betray an edit that seldom acts."""
     with Step(0, 0).drawing():
         images = cifar10_input.TrainData(InMemory(fixed_images(32, 24), np.zeros(24)), 2)[:]
         augmented = cifar10_input.random_crop_and_flip(images, 2)
         crop = np.multiply(cifar10_input.random_photo_crop(), 100)
         values = np.append(cifar10_input.after_cropping(augmented, np.zeros(24)).inputs, crop)
+        values = np.append(values, [1e6 * np.random.random(), 1e6 * random.random()])
     return np.rint(values).astype(np.int64).tobytes().hex()
 
 

@@ -1,6 +1,5 @@
 """Decides what a training command continues from, and refuses changes that would spoil a run."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -51,20 +50,15 @@ def checkpoint_to_continue(settings: Settings, run: Run) -> tuple[Checkpoint | N
     if not newest:
         if NEXT_STEP not in named.state:
             raise UserError(f"{named.source} holds no step to continue. Use --init_from.")
-        return named, _digest(named)
+        return named, named.digest()
     # The same command again: the run has branched from that checkpoint, and has moved on since.
-    is_origin = _digest(named) == origin and not Path(named.source).parent.samefile(run.folder)
-    if not is_origin and _digest(named) != _digest(newest):
+    is_origin = named.digest() == origin and not Path(named.source).parent.samefile(run.folder)
+    if not is_origin and named.digest() != newest.digest():
         raise UserError(
             f"{run.folder} has a history of its own, up to {newest.source}, which would be lost.\n"
             f"To continue from {named.source}, add --version={run.unused_version()}."
         )
     return newest, origin
-
-
-def _digest(checkpoint: Checkpoint) -> str:
-    arrays = (checkpoint.weights[name].tobytes() for name in sorted(checkpoint.weights))
-    return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
 
 
 def repeated_flags(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -141,6 +141,11 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         arithmetic=arithmetic(settings.precision),
         run_id=(earlier and earlier.description.run_id) or uuid.uuid4().hex,
         origin=origin,
+        first_weights=earlier.description.first_weights
+        if earlier
+        else source.digest()
+        if source
+        else "",
         changes=(earlier.description.changes if earlier else [])
         + [f"{text} at step {earlier.next_step}" for text in changes if earlier],
         seconds=earlier.description.seconds if earlier else 0,

@@ -36,6 +36,7 @@ class Variables:
     def __init__(self, start: Start, cluster: Cluster) -> None:
         self._start, self._cluster = start, cluster
         self.network = start.first.description.network()
+        self._cost = anatomy.totals(anatomy.layers(self.network))
         trained = set(trained_names(start.settings, start.declared))
         # A fitted head suits the features of the statistics that it was fitted with.
         self.keeps_statistics = start.settings.freeze_body and bool(self.network.head_inputs)
@@ -52,7 +53,10 @@ class Variables:
 
     def build(self, images: tf.Tensor, mode: Mode, size: int | None = None) -> Outputs:
         prepared = self.network.prepare(images, size)
-        return weights.build(self.network, prepared, mode, self._supply)
+        outputs = weights.build(self.network, prepared, mode, self._supply)
+        if mode.training and "graph" not in self._cost:
+            self._cost["graph"] = anatomy.digest(outputs.logits)
+        return outputs
 
     def _supply(self, name: str, asked: weights.Weight) -> tf.Variable:
         if name not in self._weights or self._weights[name].shape != asked.shape:
@@ -66,7 +70,6 @@ class Variables:
         with tf.name_scope("validation"):
             self._images = self.placeholder()
             self.outputs = self.build(self._images, Mode())
-        self._cost = anatomy.cost(self.outputs.logits, self._start.declared)
         # A session skips all that lies before a fed tensor.
         self._input = self.outputs.features if self._start.features else self._images
         measured: list[layers.Measured] = []
