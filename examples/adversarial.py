@@ -7,7 +7,7 @@ from PIL import Image
 import cifar10_train
 from resnet import tf
 
-STEP = 4  # How far each pixel moves, on its scale of 0 to 255.
+STEP = 8  # How far each pixel moves, on its scale of 0 to 255.
 
 model = cifar10_train.load("pretrained:cifar10")
 with tf.Graph().as_default(), tf.Session() as session:

@@ -78,6 +78,9 @@ def test_wrong_labels_are_listed_first_and_pictures_hold_no_absolute_path(
     assert {Path(row["path"]) for row in rows[:2]} == changed
     texts = {text.get_text().replace("\n", "") for figure in drawn for text in figure.findobj(Text)}
     assert {*names, f"test/{names[0]}/1_0.png", f"train/{names[1]}/3.png"} <= texts
+    (photos / names[1] / "3.png").rename(photos / names[0] / "3.png")
+    assert "moved or relabelled" in command("eval", version="b", split="train").err
+    assert "earlier report" in command("eval", test_ckpt_path=trained, output="report").err
     assert not [text for text in texts if Path.cwd().name in text]
 
 
@@ -141,4 +144,5 @@ def test_inceptions_heat_maps_are_drawn_and_not_classified_again(inception, comm
         Image.fromarray(shapes.generate(1, seed=0)[0][0]).save(f"{folder}/x.png")
     assert len(command("predict", ".", test_ckpt_path=inception, output="out").rows) == 2
     assert sorted(os.listdir("out")) == ["0001_x.heat.png", "0002_x.heat.png"]
-    assert len(command("predict", ".", test_ckpt_path="pretrained:cifar10").rows) == 2
+    assert len(command("predict", ".", test_ckpt_path="pretrained:cifar10", output="out").rows) == 2
+    assert len(os.listdir("out")) == 4

@@ -12,6 +12,7 @@ import safetensors.numpy
 from ai_edge_litert.interpreter import Interpreter
 from helpers import FAST, arrays_of, code_blocks, probabilities_of, save_test_images
 from PIL import Image, ImageCms
+from toy import Toy
 
 import cifar10_train
 from trainkit.data import shapes
@@ -132,6 +133,7 @@ def test_the_documented_preparation_is_predicts_or_refuses():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     photo.save("turned.jpg", exif=turned)
     photo.save("profile.webp", icc_profile=profile)
+    photo.convert("L").save("misfit.jpg", icc_profile=profile)
     photo.convert("CMYK").save("print.jpg")
     photo.convert("P").save("palette.gif")
     clear.save("clear.png")
@@ -143,3 +145,15 @@ def test_the_documented_preparation_is_predicts_or_refuses():
         Image.fromarray(np.full((9, 9), 4000, np.uint16)).save(name)
         with pytest.raises((ValueError, OSError)):
             page["prepare"](name, 64, None)
+
+
+def test_an_op_that_a_format_lacks_is_named_and_the_trial_needs_no_labels(
+    toy, command, monkeypatch
+):
+    body = Toy.body
+    monkeypatch.setattr(Toy, "body", lambda self, x, mode: body(self, tf.math.bessel_i0e(x), mode))
+    toy()
+    for kind in ("tflite", "onnx"):
+        assert "BesselI0e" in command("export", version="a", format=kind, output="m", status=1).err
+    save_test_images(3)
+    assert "3 of 3 images" in command("export", version="a", data_dir="testdata", output="m").out

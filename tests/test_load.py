@@ -36,7 +36,7 @@ def test_every_form_of_an_image_is_prepared_as_the_command_does(trained, command
     for given in (array, [array], array[None], "0.png"):
         np.testing.assert_allclose(model.predict(given), expected[:1], atol=2e-6)
     assert model.predict([]).shape == (0, 10)
-    for wrong in (array / 255, array.transpose(2, 0, 1)[None], ".", "gone.png", None):
+    for wrong in (array / 255, array.transpose(2, 0, 1), array[:0], ".", "gone.png", None):
         with pytest.raises(UserError):
             model.predict(wrong)
 
@@ -78,7 +78,7 @@ def run_example(name, *words, monkeypatch, capsys):
 def test_the_adversarial_example_changes_the_answer_with_small_steps(shipped, monkeypatch, capsys):
     Image.fromarray(image := shapes.generate(1, seed=1)[0][0]).save("a.png")
     before, after = run_example("adversarial.py", "a.png", monkeypatch=monkeypatch, capsys=capsys)
-    assert abs(np.asarray(Image.open("adversarial.png"), int) - image).max() == 4
+    assert abs(np.asarray(Image.open("adversarial.png"), int) - image).max() == 8
     old, new = (
         shipped.class_names[k] for k in shipped.predict(["a.png", "adversarial.png"]).argmax(1)
     )

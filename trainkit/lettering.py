@@ -1,6 +1,7 @@
 """The user's names in pictures: as text, kept apart, and in a font that has their letters."""
 
 import functools
+import logging
 import re
 import unicodedata
 from collections import Counter
@@ -82,15 +83,15 @@ def _installed() -> list[str]:
     """Matplotlib's own list lacks the fonts that were installed after its first use."""
     from matplotlib import font_manager
 
+    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)  # About each odd font.
     manager = font_manager.fontManager
     for path in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
         try:
             manager.addfont(path)
         except (OSError, RuntimeError, NotImplementedError):
             continue
-    regular = {font.name for font in manager.ttflist if font.weight in (400, "normal")}
     # The "Last Resort" fonts have a box for every letter.
-    names = [name for name in regular if not re.match(r"\.?Last ?Resort", name)]
+    names = {font.name for font in manager.ttflist if not re.match(r"\.?Last ?Resort", font.name)}
     return sorted(names, key=lambda name: ("Sans" not in name, name))
 
 

@@ -70,6 +70,8 @@ def evaluate(settings: Settings) -> Evaluation:
     data = images_to_score(settings, checkpoint)
     if settings.tta and not checkpoint.description.was_mirrored():
         note("Training did not mirror its images, so --tta only shifts them.")
+    judges = settings.output and isinstance(data.images, Photos) and not settings.batch_statistics
+    train = training_photos(settings, checkpoint) if judges else None
     with open_for_use(checkpoint, settings) as classifier:
         if settings.output:
             Path(settings.output).expanduser().mkdir(parents=True, exist_ok=True)
@@ -82,21 +84,23 @@ def evaluate(settings: Settings) -> Evaluation:
         for rows, batch in zip(progress(batches, unit=" batches"), loaded, strict=True):
             verdicts[rows] = metrics.verdicts(answer(batch), data.labels[rows])
         if settings.output:
-            write_into(settings.output, _files(verdicts, data, classifier, settings))
+            _write(settings.output, verdicts, data, classifier, train)
 
     heading = f"{classifier.network.title} on {data.title}"
     return Evaluation(heading, _scores(verdicts, data, checkpoint, settings), len(data.class_names))
 
 
-def _files(
-    verdicts: np.ndarray, data: Scored, classifier: Classifier, settings: Settings
-) -> report.Files:
+def _write(
+    output: str, verdicts: np.ndarray, data: Scored, classifier: Classifier, train: Scored | None
+) -> None:
     files = report.of_scored(verdicts, data, classifier.network.title)
-    if isinstance(data.images, Photos) and not settings.batch_statistics:
-        train = training_photos(settings, classifier.checkpoint)
-        if train and isinstance(train.images, Photos):
-            files |= report.of_suspects(suspects.judged(classifier, train.images), train)
-    return files
+    if train and isinstance(train.images, Photos):
+        files |= report.of_suspects(suspects.judged(classifier, train.images), train)
+    elif earlier := [path.name for path in Path(output).expanduser().glob("suspect_labels.*")]:
+        note(
+            f"{' and '.join(earlier)} in {output} belong to an earlier report, and not to this one."
+        )
+    write_into(output, files)
 
 
 def _scores(

@@ -13,10 +13,12 @@ import numpy as np
 
 from hyper_parameters import FLAGS, Settings
 from trainkit import metrics
+from trainkit.data import tree
 from trainkit.data.batches import index_batches, statistics_sample
+from trainkit.data.images import in_parallel
 from trainkit.errors import UserError
 from trainkit.model.classifier import Classifier, load_for_use, open_for_use
-from trainkit.model.formats import FORMATS, Runner
+from trainkit.model.formats import FORMATS, Format
 from trainkit.model.scored import images_to_score
 from trainkit.nn import behaviour
 from trainkit.runs.checkpoint import Checkpoint
@@ -49,7 +51,7 @@ def export(settings: Settings) -> list[str]:
             contextlib.redirect_stdout(sys.stderr),
         ):
             kind.write(classifier, model := Path(scratch) / "model", settings.quantize)
-            same, difference = _agreement(kind.open(model), classifier, images)
+            same, difference = _agreement(kind, model, classifier, images)
         if not difference <= (1 if settings.quantize else TOLERANCE):
             raise UserError(
                 f"As {settings.format}, this network's probabilities differ from the checkpoint's "
@@ -88,19 +90,31 @@ def _trial_images(settings: Settings, checkpoint: Checkpoint) -> tuple[np.ndarra
     """Real ones, if they are at hand. Nothing is downloaded for this."""
     place = Path(checkpoint.private.data_dir)
     is_there = checkpoint.private.data_dir and (place.is_file() or any(place.glob("*")))
+    if "data_dir" in settings.given and settings.dataset == "folder":  # They need no labels.
+        folder = Path(settings.data_dir).expanduser()
+        if folder.is_dir() and (files := list(tree.find_images(folder))):
+            some = [files[row] for row in statistics_sample(len(files), 0)[:TRIAL_IMAGES]]
+            return np.stack(in_parallel(checkpoint.description.fit().plain, some)), "images"
     is_named = not {"dataset", "data_dir"}.isdisjoint(settings.given)
     if is_named or is_there or checkpoint.settings.get("dataset") == "shapes":
-        with contextlib.suppress(*[UserError] * (not is_named)):
+        try:
             data = images_to_score(settings, checkpoint)
             rows = statistics_sample(len(data.labels), 0)[:TRIAL_IMAGES]
             return data.images.plain(rows), f"images ({data.split})"
+        except UserError:
+            if is_named:
+                raise
     size = checkpoint.description.input_size
     return behaviour.fixed_images(size, TRIAL_PATTERNS), "made-up patterns"
 
 
-def _agreement(run: Runner, classifier: Classifier, images: np.ndarray) -> Agreement:
+def _agreement(kind: Format, model: Path, classifier: Classifier, images: np.ndarray) -> Agreement:
     batches = index_batches(images, 8)
-    theirs = np.concatenate([run(batch) for batch in batches])
+    try:
+        theirs = np.concatenate([*map(kind.open(model), batches)])
+    except Exception as error:  # Each runtime has types of its own.
+        cause = str(error).strip().split("\n")[0].rstrip(".")
+        raise UserError(f"The export does not run: {cause}. Try another --format.") from error
     ours = np.concatenate([metrics.softmax(classifier.logits(batch)) for batch in batches])
     same = np.count_nonzero(theirs.argmax(axis=1) == ours.argmax(axis=1))
     return Agreement(int(same), float(abs(theirs - ours).max()))

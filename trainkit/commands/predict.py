@@ -58,6 +58,8 @@ class _Pictures:
     def __init__(self, classifier: Classifier, folder: Path) -> None:
         self.folder, self.count = folder.expanduser(), 0
         self.folder.mkdir(parents=True, exist_ok=True)
+        numbers = (path.name.partition("_")[0] for path in self.folder.glob("*.heat.png"))
+        self._taken = max((int(number) for number in numbers if number.isdecimal()), default=0)
         self._maps, self._names = heat.HeatMaps(classifier), classifier.description.class_names
         fit = classifier.description.fit()
         self._fit = dataclasses.replace(fit, size=heat.SIZE, levels_said=set(levels.ALL))
@@ -66,7 +68,8 @@ class _Pictures:
         self.count += 1  # Files in different folders may have one name.
         said = f"{self._names[answer.argmax()]} ({answer.max():.0%})"
         picture = plots.heat_map(self._fit.plain(path), self._maps.of(image), path.name, said)
-        write_atomically(self.folder / f"{self.count:04}_{path.stem[:50]}.heat.png", picture)
+        name = f"{self._taken + self.count:04}_{path.stem[:50]}.heat.png"
+        write_atomically(self.folder / name, picture)
 
 
 def _classify(

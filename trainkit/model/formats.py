@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainkit import metrics
-from trainkit.console import printable
+from trainkit.console import listing, printable
+from trainkit.errors import UserError
 from trainkit.model import weights_file
 from trainkit.model.classifier import Classifier
 from trainkit.runtime import tf
@@ -72,13 +74,23 @@ def _open_saved_model(path: Path) -> Runner:
     return lambda images: session.run(names[0], {names[1]: images})
 
 
+def _lacks(runtime: str, ops: Iterable[str], error: object) -> UserError:
+    cause = listing(sorted(set(ops))) or str(error).strip().split("\n")[0]
+    return UserError(f"{runtime} cannot run an op of this network: {cause}. Try another --format.")
+
+
 def _write_tflite(classifier: Classifier, path: Path, quantize: bool) -> None:
+    from tensorflow.lite.python.convert_phase import ConverterError
+
     with tempfile.TemporaryDirectory() as scratch:
         _write_saved_model(classifier, Path(scratch) / "model")
         # The v1 converter would drop the signature, which names the input and the output.
         converter = tf.compat.v2.lite.TFLiteConverter.from_saved_model(str(Path(scratch) / "model"))
         converter.optimizations = [tf.lite.Optimize.DEFAULT] * quantize
-        path.write_bytes(converter.convert())
+        try:
+            path.write_bytes(converter.convert())
+        except ConverterError as error:
+            raise _lacks("TFLite", re.findall(r"'tf\.(\w+)' op", str(error)), error) from error
     # TFLite's own convention for files that go with a model: a zip archive at its end.
     with zipfile.ZipFile(path, "a") as archive:
         for name, text in _enclosures(classifier).items():
@@ -93,6 +105,7 @@ def _open_tflite(path: Path) -> Runner:
 
 
 def _write_onnx(classifier: Classifier, path: Path, quantize: bool) -> None:
+    import onnx
     import tf2onnx
 
     model, _ = tf2onnx.convert.from_graph_def(
@@ -102,6 +115,8 @@ def _write_onnx(classifier: Classifier, path: Path, quantize: bool) -> None:
         tensors_to_rename={"images:0": "images", "probabilities:0": "probabilities"},
         opset=17,
     )
+    if unknown := [n.op_type for n in model.graph.node if not onnx.defs.has(n.op_type)]:
+        raise _lacks("ONNX", unknown, "")
     if quantize:
         _quantize_onnx(model.graph)
     for key, text in _metadata(classifier).items():

@@ -41,8 +41,9 @@ class HeatMaps:
 
 
 def _cells(tensor: tf.Tensor) -> int:
-    """The side of a layer's grid, or 0 if the tensor is something else."""
-    return (tensor.shape[1] or 0) if tensor.shape.rank == 4 and tensor.shape[0] is None else 0
+    """The side of a layer's grid, or 0 if the tensor is no square NHWC grid."""
+    shape = tensor.shape
+    return (shape[1] or 0) if shape.rank == 4 and shape[0] is None and shape[1] == shape[2] else 0
 
 
 def _last_grids(features: tf.Tensor) -> list[tf.Tensor]:

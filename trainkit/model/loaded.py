@@ -106,7 +106,10 @@ class Model:
 def _one_by_one(images: Any) -> Iterable[Any]:
     images = np.asarray(images) if tf.is_tensor(images) else images
     if isinstance(images, np.ndarray) and images.dtype.kind not in "OU":
-        is_one = images.ndim < 3 or (images.ndim == 3 and images.shape[2] <= 4)
+        # With three rows it may have its channels first, which is then refused as one image.
+        is_one = images.ndim < 3 or (
+            images.ndim == 3 and (images.shape[2] <= 4 or len(images) == 3)
+        )
     else:
         is_one = isinstance(images, str | bytes) or not isinstance(images, Iterable)
     return [images] if is_one else images
@@ -120,7 +123,8 @@ def _source(number: int, image: Any) -> Source:
     if isinstance(image, Image.Image):
         return Held(_content(image) or image.copy(), f"Image {number}")
     array = np.asarray(image)
-    if array.dtype != np.uint8 or array.ndim not in (2, 3) or np.atleast_3d(array).shape[2] > 4:
+    is_shaped = array.size and (array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4))
+    if array.dtype != np.uint8 or not is_shaped:
         raise UserError(
             f"Image {number} is {array.dtype} {list(array.shape)}. Give a path, a PIL image, or a "
             "uint8 array of 0 to 255 with the shape [height, width] or [height, width, channels]."

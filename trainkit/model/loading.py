@@ -70,7 +70,11 @@ def load(location: str | Path, model: str = "", image_size: int | None = None) -
 def load_trained(location: str | Path, settings: Settings) -> Checkpoint:
     """Like load, for commands that rely on the weights. Says if their run had not ended."""
     checkpoint = load(location, settings.model, given_size(settings))
-    if "dataset" in settings.given and settings.dataset != "cifar10":
+    if (
+        "dataset" in settings.given
+        and settings.dataset != "cifar10"
+        and not weights_file.is_one(location)
+    ):
         checkpoint = foreign.without_assumed_names(checkpoint)
     done, steps = checkpoint.next_step, planned_steps(checkpoint)
     if not done or (steps is None and done > 1) or (steps is not None and done >= steps):

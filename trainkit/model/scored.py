@@ -51,6 +51,9 @@ def images_to_score(settings: Settings, checkpoint: Checkpoint) -> Scored:
     data = sources.load(
         dataclasses.replace(settings, **parts), checkpoint.seen(), scoring=settings.split == "test"
     )
+    before = checkpoint.private.photos
+    if before and data.photos and (change := folder.describe_change(before, data.photos)):
+        note(f"These are not the photos and labels that the run had: {change}.")
     split = settings.split
     if split not in data.parts and (split != "test" or "split" in settings.given):
         raise UserError(f"There is no {split} part in {data.title}, only {listing(data.parts)}.")
@@ -80,8 +83,9 @@ def training_photos(settings: Settings, checkpoint: Checkpoint) -> Scored | None
     try:
         data = folder.examine(place, size, checkpoint.seen()).dataset
     except UserError:  # It can be scored, but is nothing to train on.
-        return None
-    if "train" not in data.parts or trained_on.isdisjoint(data.photos["train"].values()):
+        data = None
+    if not data or trained_on.isdisjoint(data.photos.get("train", {}).values()):
+        note(f"No labels are judged, because training would not find the run's photos in {place}.")
         return None
     labels = data.train.labels
     return Scored(data.train, labels, data.class_names, "train", data.title, data.short_title)
