@@ -263,3 +263,59 @@ def test_arrays_train_and_evaluate(toy, command):
         command("eval", "--json", version="a").json,
     )
     assert f"Final test error: {scores['top1_error']:.2%} (3 images" in summary
+
+
+def write_rows(header, rows):
+    Path("data/labels.csv").write_text(
+        "\n".join([header, *(",".join(map(str, row)) for row in rows)])
+    )
+
+
+@pytest.mark.parametrize(
+    ("column", "train", "held", "part"),
+    [("phase", "train", "test", "test"), ("is_valid", "False", "True", "validation")],
+)
+def test_a_split_is_found_under_other_names_and_beside_class_folders(column, train, held, part):
+    write_classes("{}", (4, 6))
+    files = sorted(Path("data").glob("*/*"))
+    write_rows(f"file,{column}", [(f, held if f.stem == "0" else train) for f in files])
+    assert read() == (("cat", "dog"), {"train": [3, 5], part: [1, 1]})
+
+
+def test_patients_are_groups_and_spare_columns_are_named(command):
+    write(*(f"data/images/a{i}.jpg" for i in range(8)))
+    patients = ["3", "4", "NA", "NA", "3.0", "5", "NA", "6"]
+    rows = [
+        (f"a{i}", "xy"[i % 2], p, ("train", "test")[i // 4], 50) for i, p in enumerate(patients)
+    ]
+    write_rows("id,target,patient_id,split,age", rows)
+    assert read()[1] == {"train": [2, 2], "test": [1, 2]}
+    assert "Columns not used: 'age'" in command("check", data_dir="data").out
+
+
+def test_a_count_of_the_rows_is_not_taken_for_the_files(refusal):
+    write(*(f"data/images/{i}.png" for i in range(6)))
+    write_rows("id,file,label", [(i, f"{5 - i}.jpg", "ab"[i // 3]) for i in range(6)])
+    assert "'file' names images that are not there" in refusal()
+
+
+def test_roboflows_copies_stay_on_one_side():
+    write(
+        *(
+            f"data/{c}/p{i}_jpg.rf.{i}{k}{'a' * 30}.jpg"
+            for c in "xy"
+            for i in range(5)
+            for k in range(3)
+        )
+    )
+    held = folder.load("data", 16, Seen()).validation.paths
+    assert len(held) == 6 and len({(path.parent, path.name[:2]) for path in held}) == 2
+
+
+@pytest.mark.parametrize(
+    "patterns", [["all/{}", "all/again/{}"], [f"b{i}/{p}/{{}}" for i in "12" for p in SPLIT]]
+)
+def test_a_folder_that_holds_the_classes_is_no_class(refusal, patterns):
+    for pattern in patterns:
+        write_classes(pattern, (2, 2))
+    assert "cat, dog" in refusal()

@@ -41,7 +41,8 @@ def check(settings: Settings) -> Iterator[str]:
     if examined.problems:
         raise UserError("\n".join(examined.problems))
     if settings.dataset == "folder" and not examined.findings:
-        yield "No image is broken or blank, and none has a duplicate."
+        yield "No image is broken or blank, and no duplicate was found."
+        yield "Copies that are turned or mirrored are not looked for."
 
 
 def _files(examined: folder.Examined) -> dict[str, bytes]:

@@ -83,7 +83,8 @@ def _as_nhwc(title: str, images: np.ndarray) -> np.ndarray:
             f"{title} has the shape {list(images.shape)}. Images are [n, height, width], or "
             "[n, height, width, 3] in colour. Reshape them so."
         )
-    return images
+    is_binary = images.dtype.kind in "ui" and images.size and (images.min(), images.max()) == (0, 1)
+    return images.astype(bool) if is_binary else images
 
 
 def _class_names(title: str, labels: np.ndarray) -> list[str]:

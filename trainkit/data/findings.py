@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from trainkit.console import listing, printable
 from trainkit.data import levels
-from trainkit.data.names import TRAIN, Entry
+from trainkit.data.names import PARTS, TRAIN, Entry
 from trainkit.data.split import Kin
 from trainkit.data.survey import Photo, Survey
 
@@ -69,8 +69,9 @@ def leaks(left_out: list[Photo]) -> list[Finding]:
     return [
         Finding(
             "left out",
-            f"{part} image(s) are left out of the score, because training has them too, or a near "
-            f"duplicate{', or their group' * any(photo.group for photo in left_out)}",
+            f"{f'{part} ' * (part in PARTS)}image(s) are left out of the score, because training "
+            "has them too, or a near duplicate"
+            f"{', or their group' * any(photo.group for photo in left_out)}",
             [[photo] for photo in left_out if photo.part == part],
         )
         for part in dict.fromkeys(photo.part for photo in left_out)

@@ -63,7 +63,8 @@ def load(data_dir: str, size: int, seen: Seen) -> Dataset:
         raise UserError("\n".join([*examined.notes, *examined.problems]))
     note("\n".join(examined.lines(classes=_CLASSES_LISTED, examples=0)))
     if examined.findings:
-        note("The check command names those files.")
+        but = ", but not those that only an earlier run has trained on" * bool(seen.split)
+        note(f"The check command names those files{but}.")
     return examined.dataset
 
 
@@ -144,6 +145,12 @@ def load_for_scoring(data_dir: str, size: int, seen: Seen) -> Dataset:
             notes.append(
                 f"This is the run's own data, so its {len(photos):,} held-out images count."
             )
+            if (gone := len(seen.split.get(VALIDATION, ())) - len(photos)) > 0:
+                notes.append(f"{gone:,} of those that it held out are no longer there.")
+            if new := sides.count(None):
+                notes.append(
+                    f"{new:,} new images are not scored. To score them, name their folder."
+                )
         elif set(sides) == {TRAIN}:
             notes.append("The model was trained on all of these, so the score flatters it.")
         else:

@@ -1,5 +1,6 @@
 """Works out, from the names of the files alone, each image's class and part."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
@@ -40,6 +41,22 @@ class _NoClasses(UserError):
 
 def read(data_dir: str, known: Collection[str] = ()) -> Layout:
     """`known` are a model's classes. They settle what would otherwise be ambiguous."""
+    layout = _of_place(data_dir, known)
+    entries = [_with_its_original(entry) for entry in layout.entries]
+    if entries != layout.entries:
+        layout.notes.append("Training images that Roboflow has made from one photo form a group.")
+    return layout._replace(entries=entries)
+
+
+def _with_its_original(entry: Entry) -> Entry:
+    """Roboflow stores turned and mirrored copies, which their content does not give away."""
+    found = re.fullmatch(r"(.+)\.rf\.[0-9a-f]{8,}\.\w+", entry.name.rpartition("/")[2])
+    if not found or entry.group or entry.part != TRAIN:
+        return entry
+    return entry._replace(group=f"{entry.class_name}/{found[1]}")
+
+
+def _of_place(data_dir: str, known: Collection[str]) -> Layout:
     path = Path(data_dir).expanduser()
     if path.is_file() and path.suffix.lower() == ".npz":
         return Layout(*arrays.read([path]), True)
@@ -72,14 +89,17 @@ def _of_tree(files: Tree, known: Collection[str]) -> Layout:
     tables = table.find(files)
     try:
         by_folders = _Folders(files, known).layout()
-    except _NoClasses:
-        if not tables:
-            raise
-        return Layout(*table.entries(tables, files), True)
+    except _NoClasses as error:
+        if tables:
+            return Layout(*table.entries(tables, files), True)
+        if others := [place for place in files.files if table.is_table(place)]:
+            cause = f"No column of {listing(others, 3)} names these images with their labels."
+            raise UserError(f"{error}\n{cause}") from None
+        raise
     if not tables:
         return by_folders
     if table.beats_folders(tables, by_folders.entries):
-        return Layout(*table.entries(tables, files), True)
+        return Layout(*table.entries(tables, files, by_folders.entries), True)
     unused = listing(each.file for each in tables)
     by_folders.notes.append(
         f"Not used: {unused}. To take labels from a table, give it as --data_dir."
@@ -188,7 +208,7 @@ class _Folders:
         if len(parts) == 1 and strays:
             [folder] = parts.values()
             if names.is_only_a_part(folder.name):
-                raise UserError(
+                raise _NoClasses(
                     f"It is unclear whether {self._path(folder)} is a class beside "
                     f"{listing(strays)}, or holds the classes. If it is a class, rename it. "
                     "Otherwise give it as --data_dir."
@@ -211,7 +231,7 @@ class _Folders:
                 "gives their images' classes. Sort them into one folder a class, or put a CSV of "
                 "file names and labels beside them."
             )
-        inner = {frozenset(folder.folders) for folder in folders.values()}
+        inner = {frozenset(self._below_parts(folder)) for folder in folders.values()}
         shared = inner.pop() if len(inner) == 1 and len(folders) > 1 else frozenset()
         if len(shared) > 1 and not any(map(names.part_named, shared)):
             raise _NoClasses(
@@ -220,6 +240,11 @@ class _Folders:
                 "ones are parts, name them train, val or test. If they are the classes, move them "
                 "into a new folder called train."
             )
+
+    def _below_parts(self, folder: Folder) -> list[str]:
+        """The names of its folders. For batch1/train/cats, that is cats."""
+        parts = [inner for inner in folder.folders.values() if names.is_only_a_part(inner.name)]
+        return [name for part in parts for name in part.folders] or list(folder.folders)
 
     def _classes(self, folder: Folder) -> list[Folder]:
         if not folder.folders or (len(folder.folders) == 1 and not self._known):
@@ -236,9 +261,17 @@ class _Folders:
                     f"The class {self._tree.root / place} is empty. Add images to it, or move it "
                     "out of the data."
                 )
+        for inner in folder.folders.values():
+            if len(again := (inner.folders.keys() & folder.folders.keys()) - {inner.name}) > 1:
+                raise _NoClasses(
+                    f"{self._path(inner)} holds the classes {listing(sorted(again))} again, so it "
+                    "is no class itself. Give it as --data_dir, or move it out of the data."
+                )
         self._note_loose(folder)
         depth = len(folder.place.parts)
-        inside = (p for p in self._tree.files if p.is_relative_to(folder.place))
+        inside = (
+            p for p in self._tree.files if p.is_relative_to(folder.place) and not tree.is_image(p)
+        )
         beside = {
             p.parts[depth] for p in inside if len(p.parts) > depth + 1
         } - folder.folders.keys()

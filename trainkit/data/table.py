@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -24,7 +24,8 @@ _LABELS = [
     "class id|category id|species|breed|diagnosis|dx|y",
 ]
 _SPLITS = ["split", "set|subset|partition|usage|data set"]
-_GROUPS = ["group|group id"]
+_GROUPS = ["group|group id", "patient|patient id", "subject id|participant id", "lesion id"]
+_SWITCHES = {"is valid": names.VALIDATION, "is val": names.VALIDATION, "is test": TEST}
 _FILES = r"\b(id|file|filename|filepath|filepaths|path|image|img|photo|name|code)\b"
 _NO_LABEL = {"", "nan", "n/a", "#n/a", "null", "?"}
 
@@ -82,8 +83,33 @@ class Table(NamedTuple):
         return ["" if column is None else row[column] for _, row in self.rows]
 
     @property
+    def split_column(self) -> int | None:
+        """By its name, or because it holds nothing but the names of parts."""
+        if (named := self.column([*_SPLITS, *_SWITCHES])) is not None:
+            return named
+        kinds = [set(self.cells(column)) for column in range(len(self.header))]
+        fitting = (
+            i for i, k in enumerate(kinds) if len(k) > 1 and all(map(names.is_only_a_part, k))
+        )
+        return next((column for column in fitting if column != self.column(_LABELS)), None)
+
+    def splits(self) -> list[str]:
+        cells = self.cells(column := self.split_column)
+        if column is None or not (
+            part := _SWITCHES.get(" ".join(names.words(self.header[column])))
+        ):
+            return cells
+        meanings = {"true": part, "1": part, "false": TRAIN, "0": TRAIN}
+        return [meanings.get(_value(cell).lower(), cell) for cell in cells]
+
+    @property
     def part(self) -> str | None:
         return _part_of(self.place)
+
+
+def _value(cell: str) -> str:
+    """A column with a gap comes out of pandas as floats."""
+    return "" if cell.lower() in _NO_LABEL else re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", cell)
 
 
 def _part_of(place: PurePosixPath) -> str | None:
@@ -158,7 +184,24 @@ def _parse(files: Tree, place: PurePosixPath, index: Index) -> Table | None:
         has_suffix = any(tree.is_image(PurePosixPath(row[column])) for _, row in rows[:9])
         return has_suffix, bool(is_named), hits[column]
 
-    return Table(file, place, encoding, header, rows, max(likely, key=rank), index)
+    table = Table(file, place, encoding, header, rows, max(likely, key=rank), index)
+    _refuse_row_numbers(table)
+    return table
+
+
+def _refuse_row_numbers(table: Table) -> None:
+    """They name 0.png and 1.png by chance, if the column that was meant names nothing."""
+    cells = table.cells(table.file_column)
+    if not any(cells == [str(first + row) for row in range(len(cells))] for first in (0, 1)):
+        return
+    for column in range(len(table.header)):
+        meant = [PurePosixPath(cell.partition("?")[0]) for cell in table.cells(column)]
+        if meant and all(map(tree.is_image, meant)) and [name.stem for name in meant] != cells:
+            raise UserError(
+                f"In {table.file}, {_title(table, column)} names images that are not there, such "
+                f"as {meant[0].name}. Correct those names. If {_title(table, table.file_column)} "
+                "names the images, and does not just count the rows, remove the other column."
+            )
 
 
 def _after_header(leading: list[list[str]]) -> int:
@@ -169,13 +212,18 @@ def _after_header(leading: list[list[str]]) -> int:
     return max(range(len(leading)), key=lambda i: (known[i], i), default=-1) + 1
 
 
+def _are_classes(by_folders: Sequence[Entry]) -> bool:
+    return not all(names.is_for_images(name) for name in {e.class_name for e in by_folders})
+
+
 def beats_folders(tables: list[Table], by_folders: list[Entry]) -> bool:
     """Both could give the classes. They must agree, unless the folders plainly are no classes."""
-    if all(names.is_for_images(name) for name in {entry.class_name for entry in by_folders}):
+    if not _are_classes(by_folders):
         return True
     folders = {entry.name: entry.class_name for entry in by_folders}
     for table in tables:
-        if (column := table.column(_LABELS)) is None and len(table.header) != 2:
+        has_more = table.split_column is not None or table.column(_GROUPS) is not None
+        if (column := table.column(_LABELS)) is None and (has_more or len(table.header) != 2):
             continue
         labels = table.cells(1 - table.file_column if column is None else column)
         found = map(table.images.find, table.cells(table.file_column))
@@ -189,21 +237,33 @@ def beats_folders(tables: list[Table], by_folders: list[Entry]) -> bool:
                 f"{table.file} and the folders give the images different classes. To use the "
                 "table, give it as --data_dir. To use the folders, move it out of the data."
             )
-    return any(t.column(_SPLITS) is not None or t.column(_GROUPS) is not None for t in tables)
+    return any(t.split_column is not None or t.column(_GROUPS) is not None for t in tables)
 
 
-def entries(tables: list[Table], files: Tree) -> tuple[list[Entry], list[str]]:
+def entries(
+    tables: list[Table], files: Tree, by_folders: Sequence[Entry] = ()
+) -> tuple[list[Entry], list[str]]:
+    """A table without a column of labels may still give the parts or groups of `by_folders`."""
+    folders = {e.name: e.class_name for e in by_folders} if _are_classes(by_folders) else {}
+    origins = {_labels(table, folders)[1] for table in tables if table.part != TEST}
     notes, found, first_of = list[str](), dict[PurePosixPath, Entry](), dict[str | None, File]()
     for table in tables:
-        labels, origin = _labels(table)
-        if not any(labels):
+        labels, origin, used = _labels(table, folders)
+        # A test table's only other column may be anything, unless training takes it too.
+        is_stray = (
+            origins
+            and origin not in origins
+            and table.column(_LABELS) is None
+            and any(table.header)
+        )
+        if not any(labels) or is_stray:
             notes.append(f"Not used: {table.file}, which has no labels.")
             continue
         if (other := first_of.setdefault(table.part or TRAIN, table.file)) != table.file:
             raise UserError(
                 f"Both {other} and {table.file} label the images. Give one as --data_dir."
             )
-        optional = {"parts": table.column(_SPLITS), "groups": table.column(_GROUPS)}
+        optional = {"parts": table.split_column, "groups": table.column(_GROUPS)}
         more = "".join(
             f", {k} from {table.header[v]!r}" for k, v in optional.items() if v is not None
         )
@@ -212,12 +272,18 @@ def entries(tables: list[Table], files: Tree) -> tuple[list[Entry], list[str]]:
             f"Layout: {table.file}{encoding}, with files from "
             f"{_title(table, table.file_column)}, classes from {origin}{more}."
         )
+        used += [table.file_column, *optional.values()]
+        if spare := [repr(name) for i, name in enumerate(table.header) if name and i not in used]:
+            advice = " To keep an object's images together, call its column group."
+            notes.append(
+                f"Columns not used: {listing(spare, 10)}.{advice * (optional['groups'] is None)}"
+            )
         _add_rows(table, labels, files, found)
     if not found:
         raise UserError(f"{tables[0].file} has no labels. Give it a column called label.")
     if rest := [place for place in files.files if tree.is_image(place) and place not in found]:
-        folders = Counter(str(files.root / place.parent) for place in rest).most_common()
-        where = listing(f"{count:,} in {folder}" for folder, count in folders)
+        places = Counter(str(files.root / place.parent) for place in rest).most_common()
+        where = listing(f"{count:,} in {folder}" for folder, count in places)
         notes.append(f"Not used, as they have no label: {len(rest):,} images ({where}).")
     _refuse_doubtful_classes(tables[0].file, [entry.class_name for entry in found.values()])
     return [found[place] for place in sorted(found)], notes
@@ -227,15 +293,27 @@ def _title(table: Table, column: int) -> str:
     return repr(table.header[column]) if table.header[column] else f"column {column + 1}"
 
 
-def _labels(table: Table) -> tuple[list[str], str]:
-    taken = table.file_column, table.column(_SPLITS), table.column(_GROUPS)
+def _labels(table: Table, folders: Mapping[str, str]) -> tuple[list[str], str, list[int | None]]:
+    """Each row's label, where the labels come from in words, and their columns."""
+    taken = table.file_column, table.split_column, table.column(_GROUPS)
     rest = [i for i in range(len(table.header)) if i not in taken and any(table.cells(i))]
     rest = [i for i in rest if table.header[i]] or rest  # pandas adds a column without a name.
     column = table.column(_LABELS)
+    if column is None and folders:
+        found = map(table.images.find, table.cells(table.file_column))
+        return (
+            [folders.get(str(places[0]), "") if places else "?" for places in found],
+            "the folders",
+            [],
+        )
     if column is None and len(rest) > 1:
         marks = [[row[i].removesuffix(".0") for i in rest] for _, row in table.rows]
         if all(sorted(row) == ["0"] * (len(rest) - 1) + ["1"] for row in marks):
-            return [table.header[rest[row.index("1")]] for row in marks], "the column with a 1"
+            return (
+                [table.header[rest[row.index("1")]] for row in marks],
+                "the column with a 1",
+                [*rest],
+            )
         if table.part != TEST:
             raise UserError(
                 f"It is unclear which column of {table.file} holds the class: "
@@ -244,10 +322,9 @@ def _labels(table: Table) -> tuple[list[str], str]:
     if column is None and (
         len(rest) != 1 or (table.part == TEST and _is_unnamed_value(table, rest[0]))
     ):
-        return [], ""
+        return [], "", []
     column = rest[0] if column is None else column
-    cells = [re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", cell) for cell in table.cells(column)]
-    return ["" if cell.lower() in _NO_LABEL else cell for cell in cells], _title(table, column)
+    return list(map(_value, table.cells(column))), _title(table, column), [column]
 
 
 def _is_unnamed_value(table: Table, column: int) -> bool:
@@ -258,17 +335,17 @@ def _is_unnamed_value(table: Table, column: int) -> bool:
 def _add_rows(
     table: Table, labels: list[str], files: Tree, found: dict[PurePosixPath, Entry]
 ) -> None:
-    columns = table.file_column, table.column(_SPLITS), table.column(_GROUPS)
-    missing = []
+    groups = [_value(cell) if cell != "NA" else "" for cell in table.cells(table.column(_GROUPS))]
+    has_splits, missing = table.split_column is not None, []
     for (line, _), label, cell, split, group in zip(
-        table.rows, labels, *map(table.cells, columns), strict=True
+        table.rows, labels, table.cells(table.file_column), table.splits(), groups, strict=True
     ):
         where, part = f"{table.file}, line {line}", names.part_named(split) or table.part
         if not label:
             continue
         if "\n" in label + cell:
             raise UserError(f"{where}: a cell runs over several lines. Is a quote open?")
-        if columns[1] is not None and not names.part_named(split):
+        if has_splits and not names.part_named(split):
             raise UserError(f"{where}: the part {split!r} must be train, val or test.")
         if not (places := table.images.find(cell)):
             missing.append(f"{cell!r} (line {line})")

@@ -10,7 +10,7 @@ from trainkit.errors import Damaged, UserError
 from trainkit.model import foreign, format_1, imagenet, weights_file
 from trainkit.nn.network import is_users
 from trainkit.runs import tensor_files
-from trainkit.runs.checkpoint import FORMAT_VERSION, Checkpoint, Description, Private
+from trainkit.runs.checkpoint import FORMAT_VERSION, PRIVATE_FILE, Checkpoint, Description, Private
 from trainkit.runs.history import closing_row
 
 PRETRAINED_CIFAR10 = Path(__file__).parent / "pretrained" / "cifar10.safetensors"
@@ -90,11 +90,12 @@ def load_trained(location: str | Path, settings: Settings) -> Checkpoint:
 
 
 def note_unknown_photos(checkpoint: Checkpoint) -> None:
-    if checkpoint.settings.get("dataset") == "folder" and not checkpoint.description.split:
-        note(
-            f"{checkpoint.source} does not record its training photos, so they cannot be left out. "
-            "If any of them are scored here, the error is too low."
-        )
+    if checkpoint.settings.get("dataset") != "folder" or checkpoint.private.photos:
+        return
+    lack = "does not record its training photos, so they"
+    if checkpoint.description.split:
+        lack = f"has no {PRIVATE_FILE} beside it, so altered copies of its training photos"
+    note(f"{checkpoint.source} {lack} cannot be left out. If any are scored, the error is too low.")
 
 
 def given_size(settings: Settings) -> int | None:
