@@ -20,6 +20,7 @@ from helpers import (
     arrays_of,
     assert_same_run,
     code_blocks,
+    description_of,
     events_of,
     finished,
     in_file_order,
@@ -121,6 +122,17 @@ def test_replicas_finetune_a_head(trained, command, make_photos):
     for replicas in (1, 2):
         command(**flags, data_dir=make_photos("photos"), version=replicas, num_replicas=replicas)
     assert_close("logs_1", "logs_2")
+
+
+def test_workers_share_the_features_and_the_temperature(worker, toy, make_photos):
+    toy(version="body")
+    flags = {"recipe": "finetune", "init_from": Path("logs_body").absolute(), "dataset": "folder"}
+    flags |= {"data_dir": make_photos("photos").absolute(), "train_steps": 5, "cache_gb": 0}
+    toy(**flags, version="alone")
+    finish(*(worker(index, **flags) for index in (0, 1)))
+    assert_close("logs_a", "logs_alone")
+    ours, alone = (description_of(run)["temperature"] for run in ("logs_a", "logs_alone"))
+    assert 1 != ours == pytest.approx(alone, rel=1e-4)
 
 
 def test_bad_topologies_are_refused(train, monkeypatch):
