@@ -1,6 +1,9 @@
 import csv
+import fcntl
 import gc
 import os
+import struct
+import termios
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +29,7 @@ import cifar10_input
 import cifar10_train
 from cifar10_train import Train
 from hyper_parameters import FLAGS, UserError
-from trainkit import metrics, runtime
+from trainkit import console, metrics, runtime
 from trainkit.data import shapes
 from trainkit.runtime import tf
 from trainkit.training import optimizers
@@ -289,3 +292,13 @@ def test_another_programs_run_is_never_touched(train):
     Path("logs_a/a_error.csv").write_text("theirs")
     assert "--version=a_2" in train(status=1).err
     assert os.listdir("logs_a") == ["a_error.csv"]
+
+
+def test_a_terminal_gets_lines_that_fit_it(monkeypatch):
+    ours, theirs = os.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 40, 0, 0))
+    with open(theirs, "w") as terminal, open(ours) as screen, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", terminal)
+        console.note("validation " * 5 + "--a-flag")
+        lines = [screen.readline().split() for _ in range(2)]
+    assert lines == [["validation"] * 3, ["validation"] * 2 + ["--a-flag"]]

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Iterable
 from typing import Any, TextIO
 
@@ -18,10 +19,21 @@ def show(lines: Iterable[str]) -> None:
 
 def note(message: str) -> None:
     try:
-        tqdm.write("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        lines = (_wrapped(printable(line)) for line in message.split("\n"))
+        tqdm.write("\n".join(lines), file=sys.stderr)
         sys.stderr.flush()
     except OSError:  # The terminal or the pipe has gone. The work is worth more than the note.
         discard(sys.stderr)
+
+
+def _wrapped(line: str) -> str:
+    """A terminal would break it in the middle of a word. In a log it stays one line, for grep."""
+    width = os.get_terminal_size(sys.stderr.fileno()).columns if sys.stderr.isatty() else 0
+    if not 20 < width < len(line):
+        return line
+    return textwrap.fill(
+        line, width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )
 
 
 def discard(stream: TextIO) -> None:

@@ -43,10 +43,12 @@ class Progress:
         self._bar.update()
 
     def report(self, step: int, scalars: Mapping[str, float]) -> None:
+        # On a terminal the bar shows the speed, and the line must fit into 80 columns.
+        shows_speed = self._speed and step < self._steps.stop and self._bar.disable
         note(
-            f"step {step:,}: loss {scalars['train_loss']:.4f}, "
-            f"train error {scalars['train_top1_error']:.2%}, "
-            f"{self._validation_name} error {scalars['val_top1_error']:.2%}"
-            + (f", rate {scalars['learning_rate']:.3g}" if "learning_rate" in scalars else "")
-            + (f" ({self._speed})" if self._speed and step < self._steps.stop else "")
+            f"step {step:,}: loss {scalars['train_loss']:.3f}, "
+            f"train error {scalars['train_top1_error']:.1%}, "
+            f"{self._validation_name} error {scalars['val_top1_error']:.1%}"
+            + (f", rate {scalars['learning_rate']:.2g}" if "learning_rate" in scalars else "")
+            + (f" ({self._speed})" if shows_speed else "")
         )
