@@ -43,10 +43,9 @@ def activation_summary(x: tf.Tensor) -> None:
 
 
 def _he() -> Any:
-    is_asked_for = _network().initializer == "he"
-    return (
-        tf.variance_scaling_initializer(2, "fan_in", "untruncated_normal") if is_asked_for else None
-    )
+    if _network().initializer != "he":
+        return None
+    return tf.variance_scaling_initializer(2, "fan_in", "untruncated_normal")
 
 
 def create_variables(

@@ -86,11 +86,8 @@ VERDICT = np.dtype([("rank", float), ("loss", float), ("predicted", int), ("prob
 
 def verdicts(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """A label is in the top k if its rank is at most k. A tie or a NaN counts against it."""
-    found, logs, own = (
-        np.zeros(len(labels), VERDICT),
-        log_softmax(logits),
-        (np.arange(len(labels)), labels),
-    )
+    found, logs = np.zeros(len(labels), VERDICT), log_softmax(logits)
+    own = np.arange(len(labels)), labels
     ranks = np.sum(~(logits < logits[own][:, None]), axis=1)
     found["rank"] = np.where(np.isnan(logits).any(axis=1), np.inf, ranks)
     found["loss"], found["predicted"] = -logs[own], logits.argmax(axis=1)

@@ -30,12 +30,10 @@ _MAPS, _MAP_ROWS, _MOST_IMAGES = 8, 12, 16
 
 
 def inspect(settings: Settings, paths: Sequence[str], make_batch: MakeBatch) -> Iterable[str]:
-    if paths and (not tree.is_image(Path(paths[0]))):
+    if paths and not tree.is_image(Path(paths[0])):
+        model, *paths = paths
         given = {*settings.given, "test_ckpt_path"}
-        settings, paths = (
-            dataclasses.replace(settings, test_ckpt_path=paths[0], given=given),
-            paths[1:],
-        )
+        settings = dataclasses.replace(settings, test_ckpt_path=model, given=given)
     if (paths and not settings.output) or len(paths) > _MOST_IMAGES:
         raise UserError(
             f"inspect draws the feature maps of up to {_MOST_IMAGES} images, into --output."

@@ -129,12 +129,9 @@ def declare(network: Network, seed: int = 0) -> dict[str, Weight]:
     ends += [(place[outputs.logits.op], HEAD, "Logits"), (len(place), AUXILIARY, "AuxLogits")]
     for name, weight in declared.items():
         _, weight.part, weight.layer = min(e for e in ends if e[0] > place[stand_ins[name].op])
-        if (
-            network.last_end_point and weight.part == BODY
-        ):  # It may build layers that nothing reads.
-            weight.trainable &= (
-                place[stand_ins[name].op] < place[outputs.end_points[network.last_end_point].op]
-            )
+        if (last := network.last_end_point) and weight.part == BODY:
+            # A body may build later layers, which nothing reads.
+            weight.trainable &= place[stand_ins[name].op] < place[outputs.end_points[last].op]
     return dict(sorted(declared.items(), key=lambda w: (BODY, AUXILIARY, HEAD).index(w[1].part)))
 
 

@@ -46,12 +46,8 @@ def nesterov(
 
 def adam(weights: tf.Variable, gradient: tf.Tensor, rate: tf.Tensor, decay: float) -> tf.Operation:
     """Algorithm 1 of Kingma and Ba, with `decay` as its first beta."""
-    mean, square, steps = (
-        slot(weights, "Adam"),
-        slot(weights, "Adam_1"),
-        slot(weights, "Adam_2", ()),
-    )
-    count = steps.assign_add(1)
+    mean, square = slot(weights, "Adam"), slot(weights, "Adam_1")
+    count = slot(weights, "Adam_2", ()).assign_add(1)
     mean = mean.assign(decay * mean + (1 - decay) * gradient) / (1 - decay**count)
     square = square.assign(0.999 * square + 0.001 * tf.square(gradient)) / (1 - 0.999**count)
     return tf.group(weights.assign_sub(rate * mean / (tf.sqrt(square) + 1e-8)))

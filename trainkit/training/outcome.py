@@ -33,9 +33,8 @@ def announce(start: Start, cluster: Cluster) -> None:
         f"{settings.train_steps:,} steps of {settings.train_batch_size} images, "
         f"in {cluster.arithmetic()}, on {cluster.describe()}."
     )
-    if (
-        weights := dataset.class_weights()
-    ).max() > 1.05 * weights.min() and settings.balance_classes:
+    weights = dataset.class_weights()
+    if settings.balance_classes and weights.max() > 1.05 * weights.min():
         note(
             "The classes weigh alike, so an image counts "
             f"{weights.min():.2g} to {weights.max():.2g} times."

@@ -57,14 +57,10 @@ def cross_validate(
     features: np.ndarray, labels: np.ndarray, weights: np.ndarray, families: np.ndarray
 ) -> Trial:
     """The best penalty, judged by leaving out each family of images in turn."""
-    labels, roots = (
-        np.unique(labels, return_inverse=True)[1],
-        np.sqrt(weights, dtype=np.float32)[:, None],
-    )
-    design, targets = (
-        _design(features, *_standardizer(features, weights), roots),
-        _targets(labels, labels.max() + 1),
-    )
+    labels = np.unique(labels, return_inverse=True)[1]
+    roots = np.sqrt(weights, dtype=np.float32)[:, None]
+    design = _design(features, *_standardizer(features, weights), roots)
+    targets = _targets(labels, labels.max() + 1)
     values, vectors = np.linalg.eigh((design @ design.T).astype(np.float64))
     projected, squares = vectors.T @ (roots * targets), vectors**2
     shared = [

@@ -43,44 +43,28 @@ def prepared(
     ):
         body = FrozenBody(classifier, first, cache, pooled=is_fitting or bool(names))
         note("Passing each image through the frozen body, once.")
-        importance = (
-            dataset.class_weights() if settings.balance_classes else np.ones(network.num_classes)
-        )
+        importance = np.ones(network.num_classes)
+        if settings.balance_classes:
+            importance = dataset.class_weights()
         if is_fitting:
             names, trial = _choose(body, train, importance, settings, cluster)
-        wanted = (
-            {"train": train} | {dataset.validation_name: dataset.validation}
-            if head_only
-            else {"train": train}
-        )
-        count = sum(len(images.labels) for images in wanted.values())
-        memory.require_room_for_features(count, len(body.columns(names)))
-        shape = (
-            (-1, len(body.columns(names)))
-            if names
-            else (-1, *classifier.outputs.features.shape[1:])
-        )
-        parts = {
-            part: InMemory(
-                _features(body, images, np.arange(len(images.labels)), names, cluster).reshape(
-                    shape
-                ),
-                images.labels,
-            )
-            for part, images in wanted.items()
-        }
+        wanted = {"train": train}
+        if head_only:
+            wanted[dataset.validation_name] = dataset.validation
+        count, width = sum(len(part.labels) for part in wanted.values()), len(body.columns(names))
+        memory.require_room_for_features(count, width)
+        shape = [width] if names else classifier.outputs.features.shape[1:]
+        parts = {}
+        for part, images in wanted.items():
+            features = _features(body, images, np.arange(len(images.labels)), names, cluster)
+            parts[part] = InMemory(features.reshape(-1, *shape), images.labels)
         if (reused := count - sum(cluster.gather_numbers(body.computed))) > 0:
             note(f"The features of {reused:,} of the {count:,} images were known from before.")
     if head_only:  # Layers that learn will give other features.
         first = first.described(features_key=body.key)
     if is_fitting:
-        head = ridge.fit(
-            parts["train"].values,
-            train.labels,
-            importance[train.labels],
-            network.num_classes,
-            trial,
-        )
+        labels, shares = train.labels, importance[train.labels]
+        head = ridge.fit(parts["train"].values, labels, shares, network.num_classes, trial)
         spread = calibration.spread(lambda some, rows: head(some.plain(rows)), parts["train"])
         first, declared = _with_head(first.described(fitted_spread=spread), names, head)
         first = cluster.from_chief(first if cluster.is_chief else None)

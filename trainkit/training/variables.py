@@ -169,10 +169,8 @@ class Variables:
             settings.report_freq * settings.train_batch_size // _TRAINED_PER_SCORED, count
         )
         if affordable > size:
-            steady = (
-                self._verdicts(images, np.sort(validation_sample(count, affordable, 0, 0)))["rank"]
-                > 1
-            )
+            fixed = np.sort(validation_sample(count, affordable, 0, 0))
+            steady = self._verdicts(images, fixed)["rank"] > 1
         balanced = metrics.balanced_error(wrong, images.labels[indices])
         loss, error = float(verdicts["loss"].mean()), float(wrong.mean())
         return metrics.Score(loss, error, balanced, float(steady.mean()), full)
