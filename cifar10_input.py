@@ -61,6 +61,9 @@ def random_photo_crop() -> Crop:
 def shift(image: np.ndarray) -> np.ndarray:
     """Shrinks an image by up to a fifth each way, and moves it. Unlike a crop, it keeps it all."""
     chance, side = batches.crop_chance(), len(image)
+    # Half stay as evaluation sees them. A number's later digits serve as the coin.
+    if chance[0] * 64 % 1 >= 0.5:
+        return image
     spare = (chance[:2] * (side // 5 + 1)).astype(int)
     before = (chance[2:] * (spare + 1)).astype(int)
     height, width = (side - spare).tolist()
