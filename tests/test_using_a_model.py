@@ -13,7 +13,7 @@ from PIL import Image
 import cifar10_train
 from cifar10_train import Train
 from hyper_parameters import FLAGS
-from trainkit import plots
+from trainkit import plots, tables
 from trainkit.data import shapes, sources
 from trainkit.data.dataset import Dataset, InMemory
 
@@ -167,6 +167,17 @@ def test_names_stay_text_in_a_spreadsheet_of_any_country_and_in_cp1252(
     monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
     assert cifar10_train.main(["predict", "猫.jpg", "--version=a"]) == 0
     assert b"\n\\u732b.jpg," in output.buffer.getvalue()
+
+
+def test_no_mix_of_names_makes_a_formula_or_joins_two_rows():
+    chance = np.random.default_rng(0)
+    names = ["".join(chance.choice([*'a;=", '], chance.integers(1, 6))) for _ in range(4000)]
+    rows = np.reshape(names, (-1, 2)).tolist()
+    text = "\n".join(tables.csv_lines(["path", "label"], rows))
+    for delimiter in ",;":
+        read = list(csv.reader(io.StringIO(text), delimiter=delimiter))
+        assert len(read) == 1 + len(rows)
+        assert not [cell for row in read for cell in row if cell.startswith("=")]
 
 
 def test_users_names_stay_text(toy, command, make_photos):

@@ -32,8 +32,10 @@ def _cell(value: Any, column: str, *, is_first: bool) -> str:
     # A spreadsheet that parts cells at semicolons heeds quotes only in the first column.
     first, *rest = [printable(value)] if is_first else printable(value).split(";")
     guard = "./" if column == "path" else "'"  # With "./" a path still opens its file.
-    pieces = [guard * _looks_like_formula(first) + first]
-    text = ";".join(pieces + ["'" * _looks_like_formula(piece) + piece for piece in rest])
+    text = guard * _looks_like_formula(first) + first
+    for piece in rest:
+        opens_quotes = piece[:1] in ("", '"')  # They would run on into the next row.
+        text += ";" + "'" * (opens_quotes or _looks_like_formula(piece)) + piece
     line = io.StringIO()
     quoting: Any = csv.QUOTE_ALL if ";" in text else csv.QUOTE_MINIMAL
     csv.writer(line, lineterminator="", quoting=quoting).writerow([text])
