@@ -151,7 +151,8 @@ def test_a_shift_keeps_all_four_corners_where_they_belong():
     np.random.seed(0)
     shifted = np.array([cifar10_input.shift(image) for _ in range(50)]).astype(int)
     assert abs(shifted[:, ::39, ::39] - image[::39, ::39]).max() <= 2
-    assert len({each.tobytes() for each in shifted}) > 40
+    moved = [each.tobytes() for each in shifted if (each != image).any()]
+    assert 18 <= len(moved) <= 32 and len(set(moved)) >= len(moved) - 2
 
 
 def test_a_rare_class_weighs_as_much_as_a_common_one(toy, command):

@@ -211,11 +211,12 @@ def test_an_export_neither_leaves_litter_nor_overwrites_another_writer(
     trained, command, monkeypatch, kind
 ):
     def writing(then):
-        def write(classifier, path):
+        def write(classifier, path, quantize):
             path.mkdir() if kind == "saved_model" else path.touch()
             then()
 
-        monkeypatch.setitem(export._WRITERS, kind, write)
+        monkeypatch.setitem(export.FORMATS, kind, export.FORMATS[kind]._replace(write=write))
+        monkeypatch.setattr(export, "_agreement", lambda *arguments: (1, 0))
         return {"test_ckpt_path": trained, "format": kind, "output": "model"}
 
     monkeypatch.setattr("tempfile.tempdir", ".")

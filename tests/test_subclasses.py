@@ -182,7 +182,7 @@ def test_a_new_network_works_in_every_command_on_every_dataset(train, command, m
     photos = {"dataset": "folder", "data_dir": make_photos("photos"), "image_size": 21}
     for data in ({"dataset": "cifar10"}, {"dataset": "cifar100", "recipe": "fast"}, photos):
         version = data["dataset"]
-        train(**own, **data, version=version, num_residual_blocks=None)
+        train(**own, **data, version=version, num_residual_blocks=None, calibrate=False)
         loss = command("eval", "--json", **own, version=version).json["loss"]
         assert loss == pytest.approx(events_of(f"logs_{version}")["val_loss"][-1][1], rel=1e-4)
     assert arrays_of("logs_folder")["stage2/conv"].shape == (3, 3, 8, 16)
