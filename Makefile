@@ -7,7 +7,7 @@ setup: .venv/.installed
 
 .venv/.installed: requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements.txt
 	touch $@
 
 .venv/.installed-test: .venv/.installed pyproject.toml
@@ -24,5 +24,6 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Tiny networks gain nothing from threads, which only spin against the other test processes.
 test: lint
-	$(BIN)/pytest -n 3 --dist worksteal
+	TF_NUM_INTRAOP_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
