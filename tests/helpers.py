@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import functools
 import hashlib
 import inspect
 import io
@@ -163,10 +164,11 @@ def ops_without_a_gpu_kernel(outputs):
         )
 
     names = [output.op.name for output in outputs]
+    kernels_of = functools.cache(get_registered_kernels_for_op)
     return {
         node.op
         for node in tf.graph_util.extract_sub_graph(outputs[0].graph.as_graph_def(), names).node
-        if not any(fits(kernel, node) for kernel in get_registered_kernels_for_op(node.op).kernel)
+        if not any(fits(kernel, node) for kernel in kernels_of(node.op).kernel)
     }
 
 
