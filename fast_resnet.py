@@ -1,15 +1,16 @@
-"""The fast recipe's network: the ResNet's blocks, with whitened patches, max pools and ELU."""
+"""The fast recipe's networks: the ResNet's blocks, with whitened patches, max pools and ELU."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 import resnet
 from hyper_parameters import Settings, UserError
 from trainkit.data.dataset import Images
-from trainkit.nn import layers, winograd
+from trainkit.nn import layers, small_grids, winograd
 from trainkit.nn.network import Mode, Network
 from trainkit.runtime import gpu_count, tf
 
@@ -58,6 +59,29 @@ class FastResNet(resnet.ResNet):
         count = min(len(images.labels), max(5000 * 32**2 // self.image_size**2, 1))
         sample = images.plain(np.linspace(0, len(images.labels) - 1, count).astype(int))
         return {"conv0/whitening": whitening_filters(sample / np.float32(127.5) - 1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class LeanResNet(FastResNet):
+    """The convolutions before a max pool cost most, so here their filters are 2x2."""
+
+    def stem(self, images: tf.Tensor, mode: Mode) -> tf.Tensor:
+        return super().stem(tf.cast(images, mode.dtype), mode)
+
+    def filter_shape(self, asked: Sequence[int], stride: int) -> Sequence[int]:
+        return [2, 2, *asked[2:]] if stride == 2 and list(asked[:2]) == [3, 3] else asked
+
+    def convolution(self, x: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Tensor:
+        is_2x2 = stride == 2 and filters.shape[:2] == [2, 2]
+        if x.dtype == tf.float32 and not is_2x2:
+            return super().convolution(x, filters, stride)
+        # Of an odd number of rows, the pool would drop the last.
+        x = small_grids.conv2d(x, filters, "VALID" if is_2x2 and x.shape[1] % 2 else "SAME")
+        return tf.nn.max_pool(x, stride, stride, "VALID") if stride > 1 else x
+
+    @property
+    def title(self) -> str:
+        return super().title.replace("LeanResNet", "lean ResNet")
 
 
 def whitening_filters(images: np.ndarray) -> np.ndarray:

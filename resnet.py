@@ -74,7 +74,8 @@ def batch_normalization_layer(input_layer: tf.Tensor, dimension: int) -> tf.Tens
 
 
 def _conv(x: tf.Tensor, filter_shape: Sequence[int], stride: int) -> tf.Tensor:
-    return _network().convolution(x, create_variables("conv", filter_shape), stride)
+    filters = create_variables("conv", _network().filter_shape(filter_shape, stride))
+    return _network().convolution(x, filters, stride)
 
 
 def _bn_relu(x: tf.Tensor) -> tf.Tensor:
@@ -247,6 +248,9 @@ class ResNet(Network):
 
     def unit(self, net: tf.Tensor, channels: int, stride: int, is_first: bool) -> tf.Tensor:
         return self.kind.unit(net, channels, stride, is_first)
+
+    def filter_shape(self, asked: Sequence[int], stride: int) -> Sequence[int]:
+        return asked
 
     def convolution(self, x: tf.Tensor, filters: tf.Tensor, stride: int) -> tf.Tensor:
         if stride == 1 or filters.shape[0] == 1 or self.kind.as_original:

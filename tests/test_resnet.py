@@ -19,7 +19,7 @@ import fast_resnet
 import resnet
 from cifar10_train import Train
 from hyper_parameters import FLAGS
-from trainkit.nn import layers, winograd
+from trainkit.nn import layers, small_grids, winograd
 from trainkit.nn.network import Mode
 from trainkit.runtime import tf
 
@@ -145,7 +145,9 @@ def test_graph_can_be_written_twice():
     assert "conv3_1/conv2_in_block/conv" in {node.name for node in graph.node}
 
 
-def test_a_script_with_star_imports_works_and_importing_does_nothing():
+def test_a_script_with_star_imports_works_and_importing_does_nothing(monkeypatch):
+    os.mkdir("empty")  # The folder above may get Matplotlib's cache.
+    monkeypatch.chdir("empty")
     result = run_python("""
 from resnet import *
 from hyper_parameters import *
@@ -181,6 +183,33 @@ def test_winograd_equals_direct_convolution_with_its_gradients(session, side):
     ours, direct = session.run([[y, *tf.gradients(y, [x, filters], upstream)] for y in results])
     for actual, expected in zip(ours, direct, strict=True):
         assert abs(actual - expected).max() < 5e-4 * abs(expected).max()
+
+
+@pytest.mark.parametrize("grid", [(2, 2), (3, 3), (7, 5)])
+@pytest.mark.parametrize(("kernel", "padding"), [(2, "VALID"), (3, "SAME")])
+def test_the_convolution_of_small_grids_has_tensorflows_gradients(session, grid, kernel, padding):
+    def normal(*shape):
+        return tf.constant(np.random.default_rng(shape).normal(size=shape), tf.float32)
+
+    x, filters = normal(4, *grid, 5), normal(kernel, kernel, 5, 7)
+    results = [small_grids.conv2d(x, filters, padding), tf.nn.conv2d(x, filters, 1, padding)]
+    upstream = normal(*results[1].shape)
+    gradients = [tf.gradients(y, [x, filters], upstream) for y in results]
+    assert gradients[0][1].op.type != gradients[1][1].op.type
+    for ours, direct in zip(*session.run(gradients), strict=True):
+        np.testing.assert_allclose(ours, direct, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [12, 28, 32])
+def test_the_lean_network_has_2x2_filters_before_its_pools_and_the_fast_ones_grids(size):
+    shapes = []
+    for kind in (fast_resnet.FastResNet, fast_resnet.LeanResNet):
+        with tf.Graph().as_default():
+            outputs = kind(num_residual_blocks=1).build(tf.zeros([1, size, size, 3]), Mode())
+            shapes.append([output.shape for output in outputs.end_points.values()])
+            small = [v.op.name for v in tf.trainable_variables() if v.shape[:2] == [2, 2]]
+    assert shapes[0] == shapes[1]
+    assert small == ["conv0/conv", "conv2_0/conv1_in_block/conv", "conv3_0/conv1_in_block/conv"]
 
 
 def test_elu_has_tensorflows_values_and_gradient(session):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from trainkit.runtime import tf
@@ -105,17 +105,19 @@ def fitted_head(features: tf.Tensor, classes: int, weight_decay: float) -> tf.Te
 
 def elu(x: tf.Tensor) -> tf.Tensor:
     """tf.nn.elu, with a gradient that takes one pass over memory in place of three."""
-    with x.graph.gradient_override_map({"Elu": _one_pass_gradient()}):
+    with x.graph.gradient_override_map({"Elu": registered(_one_pass_gradient)}):
         return tf.nn.elu(x)
 
 
+def _one_pass_gradient(op: tf.Operation, up: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.EluGrad(gradients=up, outputs=op.outputs[0])
+
+
 @functools.cache
-def _one_pass_gradient() -> str:
-    """Registered once. tf.custom_gradient would do so for each call, and keep its graph alive."""
-    name = f"OnePassElu{id(elu)}"  # A notebook may reload this module.
-    tf.RegisterGradient(name)(
-        lambda op, up: tf.raw_ops.EluGrad(gradients=up, outputs=op.outputs[0])
-    )
+def registered(gradient: Callable[..., Any]) -> str:
+    """Registers it once. tf.custom_gradient would do so for each call, and keep its graph alive."""
+    name = f"{gradient.__name__}{id(gradient)}"  # A notebook may reload its module.
+    tf.RegisterGradient(name)(gradient)
     return name
 
 

@@ -31,7 +31,11 @@ ORIGINAL_RESNET = {"block": "preact", "initializer": "glorot", "normalization": 
 
 # By --model and --variant. A network of the user's is named by its module:Class alone.
 NETWORKS = {
-    "resnet": {"original": "resnet:ResNet", "fast": "fast_resnet:FastResNet"},
+    "resnet": {
+        "original": "resnet:ResNet",
+        "fast": "fast_resnet:FastResNet",
+        "lean": "fast_resnet:LeanResNet",
+    },
     "inception_v3": {"slim": "inception_v3:InceptionV3", "torchvision": "inception_v3:Torchvision"},
 }
 
@@ -188,7 +192,7 @@ def look_up(model: str, variant: str) -> type[Network]:
     """Imports a module, so `model` must come from the user, and never from a checkpoint alone."""
     if model in NETWORKS and variant not in NETWORKS[model]:
         raise UserError(
-            f"--model={model} has the variants {' and '.join(NETWORKS[model])}, but the flags or "
+            f"--model={model} has the variants {', '.join(NETWORKS[model])}, but the flags or "
             f"the recipe ask for {variant}."
         )
     target = NETWORKS[model][variant] if model in NETWORKS else model
