@@ -22,6 +22,11 @@ def linear(settings: Settings, step: int) -> float:
     return settings.init_lr * (1 - step / settings.train_steps)
 
 
+def hold_linear(settings: Settings, step: int) -> float:
+    """The full rate for the first 30% of the run, and then a straight line to zero."""
+    return min(settings.init_lr, linear(settings, step) / 0.7)
+
+
 def cosine(settings: Settings, step: int) -> float:
     return settings.init_lr * (1 + math.cos(math.pi * step / settings.train_steps)) / 2
 
@@ -29,6 +34,7 @@ def cosine(settings: Settings, step: int) -> float:
 SCHEDULES: dict[str, Callable[[Settings, int], float]] = {
     "steps": in_steps,
     "linear": linear,
+    "hold_linear": hold_linear,
     "cosine": cosine,
 }
 
