@@ -6,8 +6,8 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from trainkit.commands import command_line
 
@@ -42,6 +42,13 @@ from trainkit.training.variables import Variables
 AUX_LOSS_WEIGHT = 0.4
 
 
+class StepResult(NamedTuple):
+    loss: Any
+    error: Any
+    squares: Any  # Of the norm of each weight's gradient.
+    probabilities: Any  # That each of this replica's images gave to its label.
+
+
 class Train:
     """A subclass may replace generate_augment_train_batch, loss and train_operation."""
 
@@ -67,7 +74,7 @@ class Train:
     def _loop(self, run: Run, stop: StopRequest) -> tuple[Checkpoint, Score]:
         """Steps, validates, reports and saves."""
         steps = range(self.start.first.next_step, self.settings.train_steps)
-        for step, batch in zip(steps, batches.prefetched(self.batch, steps), strict=True):
+        for step, batch in zip(steps, self.batches_of(steps), strict=True):
             is_report_step = step % self.settings.report_freq == 0
             if is_report_step:  # Before the update, as in the original.
                 score = self.validate(step, full=self.settings.is_full_validation)
@@ -158,8 +165,8 @@ class Train:
                     )
             self.variables.build_validation()
 
-    def _replica_step(self, image_size: int) -> tf.Tensor:
-        """One replica's part of a step. Returns the loss, the error and the gradients' squares."""
+    def _replica_step(self, image_size: int) -> StepResult:
+        """One replica's part of a step."""
         settings, graph = self.settings, self.cluster.graph
         replica, replicas = cluster.replica_index(), self.cluster.num_replicas
         labels, first_op = self.labels[replica], len(graph.get_operations())
@@ -183,7 +190,8 @@ class Train:
         loss /= replicas
         if replica == 0 and tf.losses.get_regularization_losses():
             loss += tf.losses.get_regularization_loss()
-        error = self.top_k_error(tf.nn.softmax(outputs.logits), labels, 1) / replicas
+        predictions = tf.nn.softmax(outputs.logits)
+        error = self.top_k_error(predictions, labels, 1) / replicas
         randomness.make_stateless(graph.get_operations()[first_op:], seed)  # Before the gradients.
 
         updates = [] if trains_head_only(settings) else tf.get_collection(tf.GraphKeys.UPDATE_OPS)
@@ -195,7 +203,8 @@ class Train:
         with tf.control_dependencies([update for update in updates if update is not None]):
             counted = cluster.set_own_copy(self.variables.global_step, self.step_placeholder + 1)
         with tf.control_dependencies([counted]):
-            return tf.concat([tf.stack(totals), squares], 0)
+            own = tf.gather(predictions, labels, batch_dims=1)
+            return StepResult(*map(tf.identity, [*totals, squares, own]))
 
     def _mixed_loss(self, logits: tf.Tensor, replica: int) -> tf.Tensor:
         loss = self._smoothed_loss(logits, self.labels[replica])
@@ -246,43 +255,50 @@ class Train:
                 run.begin(first, self.dataset, work, self.cluster.graph)
             yield run
 
+    def batches_of(self, steps: Iterable[int]) -> Iterator[Batch]:
+        """Each is made during the step before it, unless it depends on that step's result."""
+        return (map if self.variables.skipping else batches.prefetched)(self.batch, steps)
+
     def batch(self, step: int) -> Batch:
-        """This worker's share of a step's batch. It depends on the seed and the step alone."""
-        shape = [
-            self.settings.train_batch_size // self.cluster.num_workers,
-            *[self.dataset.input_size] * 2,
-            3,
-        ]
+        """This worker's share of a step's batch."""
+        settings, skipping, size = self.settings, self.variables.skipping, self.dataset.input_size
+        worker, workers = self.cluster.worker, self.cluster.num_workers
         check = functools.partial(
-            edits.checked, shape=shape, network=self.variables.network, thoroughly=step == 0
+            edits.checked,
+            shape=[settings.train_batch_size // workers, size, size, 3],
+            network=self.variables.network,
+            thoroughly=step == 0,
         )
-        share = self.cluster.worker, self.cluster.num_workers
-        return self.make_batch(self.settings, self.dataset.train, step, *share, check)
+        chance = batches.Step(settings.seed, step, worker, workers, skipping)
+        batch = self.make_batch(settings, self.dataset.train, chance, check)
+        return batch._replace(choice=edits.checked_choice(chance, settings)) if skipping else batch
 
     def make_batch(
         self,
         settings: Settings,
         images: Images,
-        step: int,
-        worker: int = 0,
-        workers: int = 1,
+        step: batches.Step,
         check: Callable[[Any], Any] = tuple,
     ) -> Batch:
-        count, alternating = settings.train_batch_size // workers, settings.augmentation != "random"
-        with batches.Step(settings.seed, step, alternating, worker, workers).drawing():
+        count = settings.train_batch_size // step.workers
+        step.alternate_flips = settings.augmentation == "alternating"
+        with step.drawing():
             if trains_head_only(settings):
                 rows = batches.rows(len(images.labels), count)
                 return Batch(images.plain(rows), images.labels[rows])
-            data = cifar10_input.TrainData(images, settings.padding_size, reflect=alternating)
+            data = cifar10_input.TrainData(images, settings.padding_size, step.alternate_flips)
             batch = self.generate_augment_train_batch(data, images.labels.copy(), count)
             return cifar10_input.after_cropping(*check(batch))
 
     def step(self, step: int, batch: Batch) -> tuple[float, float]:
         """Runs one update. Returns the batch's loss and error from before it."""
         train_op = self.train_ops[schedules.image_size(self.settings, step)]
-        loss, error, *squares = self.cluster.run(train_op, self._feeds(step, batch))[0].tolist()
-        self._squares = dict(zip(self._updated, squares, strict=True))
-        return loss, error
+        results = self.cluster.run(train_op, self._feeds(step, batch))
+        if self.variables.skipping and batch.choice:
+            mine = np.concatenate([result.probabilities for result in results])
+            self.variables.skipping.learn(batch.choice, self.cluster.concatenate(mine))
+        self._squares = dict(zip(self._updated, results[0].squares.tolist(), strict=True))
+        return float(results[0].loss), float(results[0].error)
 
     def validate(self, step: int, *, full: bool) -> Score:
         return self.variables.validate(self.dataset.validation, step, full=full)

@@ -49,7 +49,8 @@ class Settings(flags.Resolved):
     heading("The network", commands="train inspect")
     model: str = flag("resnet", "resnet, inception_v3, or your own as module:Class.",
                       commands="train eval predict export inspect")
-    variant: str = flag("original", "The ResNet: original or fast. Inception: slim or torchvision.")
+    variant: str = flag("original", "The ResNet: original, fast or lean. Inception: slim or "
+                        "torchvision.")
     block: str = flag("preact", "The ResNet's unit: preact, postact, plain, bottleneck or wide.")
     num_residual_blocks: int = flag(5, "The ResNet's n. It has 6n+2 layers (bottleneck: 9n+2).",
                                     COUNT)
@@ -81,6 +82,8 @@ class Settings(flags.Resolved):
     weight_decay: float = flag(0.0002, "Scale of the L2 penalty.", NOT_NEGATIVE)
     label_smoothing: float = flag(0, "The part of each label spread over all classes.", FRACTION)
     small_images: str = flag("", "0.6:0.75 runs the first 60% of the steps at 75% size.", PHASES)
+    skip_learnt: float = flag(0, "The part of the images, the best learnt, that steps leave out.",
+                              flags.between(0, 0.9))
     precision: str = flag("float32", "Arithmetic of a step. auto is bfloat16 where that is native.",
                           flags.OneOf(["float32", "bfloat16", "auto"]))
     calibrate: bool = flag(False, "At the end, store a temperature that corrects the confidence.")
@@ -157,21 +160,31 @@ MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
 RECIPES: dict[str, dict[str, Any]] = {
     "classic": {},
     "fast": {
-        "variant": "fast",
+        "variant": "lean",
         "num_residual_blocks": 1,
-        "width": 48,
-        "epochs": 13,
+        "width": 80,
+        "epochs": 6,
         "train_batch_size": 256,
         "optimizer": "muon",
-        "schedule": "linear",
-        "init_lr": 0.09,
+        "schedule": "hold_linear",
+        "init_lr": 0.065,
         "weight_decay": 0.0,
         "label_smoothing": 0.2,
-        "small_images": "0.6:0.75",
+        "small_images": "0.75:0.75",
+        "skip_learnt": 0.5,
         "augmentation": "alternating",
         "precision": "auto",
         "calibrate": True,
-        "on_photos": {"epochs": 30, "train_batch_size": 32, "small_images": ""},
+        "on_photos": {
+            "variant": "fast",
+            "width": 48,
+            "epochs": 30,
+            "train_batch_size": 32,
+            "schedule": "linear",
+            "init_lr": 0.09,
+            "small_images": "",
+            "skip_learnt": 0.0,
+        },
     },
     "he2015": {
         "block": "postact",

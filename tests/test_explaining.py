@@ -13,7 +13,6 @@ from PIL import Image
 import cifar10_train
 from trainkit import plots
 from trainkit.data import cifar, shapes
-from trainkit.training.calibration import FAST_TEMPERATURE
 
 
 @pytest.fixture
@@ -44,13 +43,13 @@ def test_test_images_have_no_say_in_the_temperature(train, toy, trained, make_ph
     assert "not calibrated" in toy(calibrate=True, dataset="folder", data_dir="photos").err
     assert description_of("logs_a")["temperature"] == 1
     train(**FAST, model="resnet", version="fast", train_steps=1, small_images="")
-    assert description_of("logs_fast")["temperature"] == FAST_TEMPERATURE
+    assert description_of("logs_fast")["temperature"] == 0.5
 
 
 def test_the_shipped_model_is_as_sure_as_it_is_right(reference, command):
     flags = {"test_ckpt_path": "pretrained:cifar10", "data_dir": reference / "cifar10"}
     scores = command("eval", "--json", **flags).json
-    assert scores["calibration_error"] < 0.02 and scores["temperature"] == FAST_TEMPERATURE
+    assert scores["calibration_error"] < 0.02 and scores["temperature"] == 0.54
 
 
 def test_wrong_labels_are_listed_first_and_pictures_hold_no_absolute_path(

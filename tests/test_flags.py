@@ -46,7 +46,7 @@ def test_defaults_are_the_originals():
         ("--depth_multiplier=0.5", "Inception's"),
         ("--model=inception_v3 --num_residual_blocks=3", "ResNet's"),
         ("--model=inception_v3 --image_size=64", "107 to 330"),
-        ("--model=inception_v3 --recipe=fast", "has the variants slim and torchvision"),
+        ("--model=inception_v3 --recipe=fast", "has the variants slim, torchvision"),
         ("--dataset=folder --image_size=30", "multiple of 4"),
         ("--recipe=fast --decay_step0=5", "no decay steps"),
         ("--width=16384", "Lower --width"),
@@ -61,7 +61,7 @@ def test_defaults_are_the_originals():
         ("--weight_decay=1e300", "--weight_decay must be"),
         ("--freeze_body", "Give --init_from"),
         ("--block=dense", "must be one of preact, postact"),
-        ("--recipe=fast --block=postact", "FastResNet has its own"),
+        ("--recipe=fast --block=postact", "LeanResNet has its own"),
         ("--model=inception_v3 --block=wide", "ResNet's"),
         ("--optimizer=muon --momentum=0.5", "Muon has its own"),
         ("--augment=crop,rotate", "a list from crop, flip"),
@@ -175,10 +175,11 @@ def test_decay_steps_move_only_with_epochs_that_are_set_later(monkeypatch, recip
     assert (settings.train_steps, settings.decay_step0, settings.decay_step1) == expected
 
 
-def test_the_fast_schedule_falls_linearly_and_starts_on_small_images():
+def test_the_fast_schedule_holds_then_falls_and_starts_on_small_images():
     settings = resolve({"recipe": "fast", "train_steps": 100, "init_lr": 0.2})
-    assert [schedules.learning_rate(settings, step) for step in (0, 75, 100)] == [0.2, 0.05, 0]
+    rates = [schedules.learning_rate(settings, step) for step in (0, 30, 65, 100)]
+    assert rates == pytest.approx([0.2, 0.2, 0.1, 0])
     sizes = [schedules.image_size(settings, step) for step in range(100)]
-    assert sizes == [24] * 60 + [32] * 40
+    assert sizes == [24] * 75 + [32] * 25
     work = sum((size / 32) ** 2 for size in sizes[10:])
     assert schedules.work_from(settings, 10) == pytest.approx(work)

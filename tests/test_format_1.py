@@ -1,6 +1,7 @@
 """Runs that release 0.1.1 stored. tests/data/README.md says how they were made."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import hyper_parameters
 
 STORED = ROOT / "tests/data/format_1"
 COMMANDS = json.loads((STORED / "commands.json").read_text())
+[EARLIER_FAST_RECIPE] = re.findall("`(--variant=fast .*?)`", (ROOT / "CHANGELOG.md").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +64,8 @@ def test_the_same_command_ends_where_that_release_would_have_whatever_the_defaul
 @pytest.mark.parametrize("name", ["classic", "fast", "photos"])
 def test_a_new_run_gets_the_weights_that_it_got_then(command, name):
     shutil.rmtree(f"logs_{name}")
-    command(*COMMANDS[name].split(), version=name, augment="crop,flip")
+    upgrade = {"fast": EARLIER_FAST_RECIPE, "photos": "--augment=crop,flip"}.get(name, "")
+    command(*upgrade.split(), *COMMANDS[name].split(), version=name)
     assert_ends_as_it_would_have(name)
 
 

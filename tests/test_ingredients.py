@@ -12,6 +12,7 @@ from cifar10_train import Train
 from hyper_parameters import FLAGS
 from trainkit import metrics
 from trainkit.data import batches, sources
+from trainkit.data.batches import Step
 from trainkit.data.dataset import InMemory, Seen
 from trainkit.runtime import tf
 from trainkit.settings import in_steps, resolve
@@ -76,7 +77,9 @@ def batch_of(augment, step=0, worker=0, workers=1):
     pixels = np.arange(8)[:, None, None, None] * 100 + np.arange(64).reshape(8, 8, 1).repeat(3, 2)
     settings = resolve({"augment": augment, "train_batch_size": 8})
     with FLAGS.showing(vars(settings)):
-        batch = Train().make_batch(settings, InMemory(pixels, np.arange(8)), step, worker, workers)
+        batch = Train().make_batch(
+            settings, InMemory(pixels, np.arange(8)), Step(0, step, worker, workers)
+        )
     return batch, pixels[batch.labels]
 
 

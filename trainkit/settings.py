@@ -235,6 +235,10 @@ def why_unused(settings: Settings, name: str) -> str | None:
         and why_unused(settings, "padding_size")
     ):
         return "--augment has no flip"
+    if name == "skip_learnt" and trains_head_only(settings):
+        return "a frozen body's head trains on every image"
+    if name == "skip_learnt" and ("mixup" in settings.augment or settings.random_labels):
+        return "with mixup or --random_labels, a low probability does not mean a hard image"
     if name == "cache_gb" and not settings.freeze_body:
         return "only a frozen body has features to keep"
     return None

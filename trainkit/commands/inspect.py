@@ -11,7 +11,7 @@ from hyper_parameters import FLAGS, Settings
 from trainkit import plots, tables
 from trainkit.console import note
 from trainkit.data import layout, sources, tree
-from trainkit.data.batches import Batch, statistics_sample
+from trainkit.data.batches import Batch, Step, statistics_sample
 from trainkit.data.dataset import Dataset, Images, Seen
 from trainkit.errors import UserError
 from trainkit.files import write_into
@@ -23,7 +23,7 @@ from trainkit.runs.checkpoint import Checkpoint, Description
 from trainkit.settings import network_of, of_run, refuse_unused, resolve, trains_head_only
 from trainkit.training import edits
 
-MakeBatch = Callable[[Settings, Images, int], Batch]
+MakeBatch = Callable[[Settings, Images, Step], Batch]
 
 _RESPONSE_PIXELS = 500 * 32**2  # As many images as have these.
 _MAPS, _MAP_ROWS, _MOST_IMAGES = 8, 12, 16
@@ -159,7 +159,7 @@ def _batch_picture(training: Settings, data: Dataset, make_batch: MakeBatch) -> 
     if trains_head_only(training):
         shown = dataclasses.replace(shown, augment="none")
     with FLAGS.showing(vars(shown)):
-        batch = make_batch(shown, data.train, 0)
+        batch = make_batch(shown, data.train, Step(shown.seed, 0))
     names = [data.class_names[label] for label in batch.labels]
     if batch.partners is not None:
         names = [

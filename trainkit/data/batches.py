@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from trainkit.data.dataset import Images
+from trainkit.data.skipping import Choice, Skipping
 from trainkit.nn.randomness import numpy_seeded
 
 Key = TypeVar("Key")
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     labels: np.ndarray
     partners: np.ndarray | None = None  # With mixup: the labels of the images that were blended in.
     share: float = 1  # The part of each image that is its own.
+    choice: Choice | None = None  # With --skip_learnt.
 
 
 @dataclasses.dataclass
@@ -33,9 +35,11 @@ class Step:
 
     seed: int
     number: int
-    alternate_flips: bool = False
     worker: int = 0
     workers: int = 1
+    skipping: Skipping | None = None
+    alternate_flips: bool = False
+    choice: Choice | None = None
     crops: list[np.ndarray] = dataclasses.field(default_factory=list)
     flips: list[bool] = dataclasses.field(default_factory=list)
     cutouts: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -64,13 +68,19 @@ def rows(size: int, count: int) -> np.ndarray:
     if (step := _STEP.get()) is None:
         return np.random.permutation(size)[:count]
     whole = count * step.workers
-    epochs, places = np.divmod(step.number * whole + np.arange(whole), size)
+    skipping = step.skipping if step.skipping and len(step.skipping.confidence) == size else None
+    offered = skipping.offer_size(whole) if skipping else whole
+    epochs, places = np.divmod(step.number * offered + np.arange(offered), size)
     indices = np.concatenate(
         [
             _permutation(step.seed, _ORDER, int(epoch), size)[places[epochs == epoch]]
             for epoch in np.unique(epochs)
         ]
     )
+    if skipping:
+        chosen = skipping.least_learnt(indices, whole)
+        step.choice = Choice(indices, indices[chosen])
+        indices, epochs = indices[chosen], epochs[chosen]
     random = np.random.default_rng([step.seed, _AUGMENTATION, step.number])
     crops, flips = random.random((whole, 4)), random.random(whole) < 0.5
     if step.alternate_flips:

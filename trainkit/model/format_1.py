@@ -19,6 +19,7 @@ _NOT_YET_SETTINGS = {
     "momentum": 0.9,
     "warmup_steps": 0,
     "calibrate": False,
+    "skip_learnt": 0.0,
 }
 
 

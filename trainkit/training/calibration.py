@@ -13,8 +13,8 @@ from trainkit.console import note
 from trainkit.data.batches import statistics_sample
 from trainkit.data.dataset import Dataset, Images
 
-# What --recipe=fast --validation_size=5000 finds on CIFAR-10, and the smoothing that it undoes.
-FAST_TEMPERATURE, FAST_SMOOTHING = 0.54, 0.2
+# What --recipe=fast --validation_size=5000 finds on CIFAR-10, by --variant and --label_smoothing.
+KNOWN_TEMPERATURES = {("lean", 0.2): 0.5, ("fast", 0.2): 0.54}
 _SPREAD_IMAGES, _MOST_LOGITS = 200, 5_000_000
 
 Logits = Callable[[Images, np.ndarray], np.ndarray]  # Of the images with these indices.
@@ -38,8 +38,7 @@ def temperature(
         logits = logits_of(held_out, rows)
         found = 1 / metrics.sharpness(logits, held_out.labels[rows], np.ones(len(rows)))
         origin = f"fitted on {len(rows):,} validation images"
-    elif (settings.variant, settings.label_smoothing) == ("fast", FAST_SMOOTHING):
-        found = FAST_TEMPERATURE
+    elif found := KNOWN_TEMPERATURES.get((settings.variant, settings.label_smoothing), 0):
         origin = "which suits this recipe on CIFAR-10. With validation images, it would be fitted"
     else:
         note("There are no validation images, so the probabilities are not calibrated.")

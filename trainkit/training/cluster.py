@@ -155,10 +155,14 @@ class Cluster:
         merged = b"".join(self.run(total, {chunk: row})[0].tobytes() for row in rows)
         return np.frombuffer(merged, array.dtype, array.size).reshape(array.shape)
 
+    def concatenate(self, mine: np.ndarray) -> np.ndarray:
+        """Every worker's values, the chief's first. All must give equally many."""
+        rows = np.zeros((self.num_workers, len(mine)), mine.dtype)
+        rows[self.worker] = mine
+        return self.merge(rows).ravel()
+
     def gather_numbers(self, number: int) -> list[int]:
-        numbers = np.zeros(self.num_workers, np.int64)
-        numbers[self.worker] = number
-        return list(map(int, self.merge(numbers)))
+        return self.concatenate(np.array([number], np.int64)).tolist()
 
     def _gather_bytes(self, content: bytes) -> list[bytes]:
         starts = np.cumsum([0, *self.gather_numbers(len(content))])

@@ -19,6 +19,7 @@ from hyper_parameters import FLAGS, Settings
 from trainkit.console import note
 from trainkit.data.batches import Step
 from trainkit.data.dataset import InMemory
+from trainkit.data.skipping import Choice
 from trainkit.errors import UserError
 from trainkit.model.arrays import whitens
 from trainkit.nn.behaviour import fixed_images
@@ -157,3 +158,12 @@ def checked(
             "them itself."
         )
     return images, labels
+
+
+def checked_choice(step: Step, settings: Settings) -> Choice:
+    if not step.choice or len(step.choice.taken) != settings.train_batch_size:
+        raise UserError(
+            "Your generate_augment_train_batch picks its own images, so none can be skipped. Add "
+            "--skip_learnt=0, or take them from batches.rows(len(train_labels), train_batch_size)."
+        )
+    return step.choice

@@ -39,6 +39,8 @@ def announce(start: Start, cluster: Cluster) -> None:
             "The classes weigh alike, so an image counts "
             f"{weights.min():.2g} to {weights.max():.2g} times."
         )
+    if settings.skip_learnt and not why_unused(settings, "skip_learnt"):
+        note("Steps skip learnt images, so the training loss and error are those of hard ones.")
     unused = [name for name in settings.from_tables if why_unused(settings, name)]
     moved = [name for name in settings.written_for if not why_unused(settings, name)]
     for heading, names in {

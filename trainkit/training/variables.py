@@ -12,11 +12,13 @@ from trainkit import metrics
 from trainkit.console import listing, note, progress
 from trainkit.data.batches import index_batches, prefetched, validation_sample
 from trainkit.data.dataset import Images
+from trainkit.data.skipping import Skipping
 from trainkit.errors import UserError
 from trainkit.nn import anatomy, behaviour, layers, weights
 from trainkit.nn.network import Mode, Outputs
 from trainkit.runs.checkpoint import NEXT_STEP, Checkpoint
 from trainkit.runtime import tf
+from trainkit.settings import used
 from trainkit.training import calibration
 from trainkit.training.cluster import Cluster
 from trainkit.training.first_weights import trained_names
@@ -40,6 +42,8 @@ class Variables:
         trained = set(trained_names(start.settings, start.declared))
         # A fitted head suits the features of the statistics that it was fitted with.
         self.keeps_statistics = start.settings.freeze_body and bool(self.network.head_inputs)
+        part, images = used(start.settings).get("skip_learnt"), start.dataset.train
+        self.skipping = Skipping(part, len(images.labels), start.first.state) if part else None
         self.global_step = _variable(NEXT_STEP, (), tf.int64, trainable=False)
         tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, self.global_step)
         self._weights = {
@@ -155,6 +159,7 @@ class Variables:
     def _as_they_are(self, answers: list[list[float]]) -> Checkpoint:
         arrays, state = self._cluster.session.run([self._weights, self._others()])
         arrays, state = tf.nest.map_structure(np.asarray, (arrays, state))
+        state |= self.skipping.arrays() if self.skipping else {}
         now = self._start.first.described(behaviour=answers, cost=self._cost)
         return dataclasses.replace(now, weights=arrays, state=state)
 
