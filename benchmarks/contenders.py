@@ -35,10 +35,8 @@ def _trainer(flags: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def our_training(flags: dict[str, Any], with_input: bool = True) -> Steps:
-    from trainkit.data.batches import prefetched
-
     with _trainer(flags) as (trainer, run):
-        batches = prefetched(trainer.batch, itertools.count())
+        batches = trainer.batches_of(itertools.count())
         for step, batch in enumerate(batches if with_input else itertools.repeat(trainer.batch(0))):
             run.add_step(step, *trainer.step(step, batch))
             yield trainer.cluster.gather_numbers(0)  # As the loop asks the workers for a signal.
@@ -75,7 +73,7 @@ def _operations_of_step(flags: dict[str, Any]) -> int:
     with _trainer(flags) as (trainer, _):
         graph, total = trainer.cluster.graph, 0
         needed = tf.graph_util.extract_sub_graph(
-            graph.as_graph_def(), [trainer.train_ops[32][0].op.name]
+            graph.as_graph_def(), [trainer.train_ops[32][0].loss.op.name]
         )
         for op in (graph.get_operation_by_name(node.name) for node in needed.node):
             if op.type.startswith("Conv2D"):
@@ -92,11 +90,7 @@ def matmul_of_fast_step() -> Steps:
     from trainkit.runtime import session_config, tf
 
     operations = _operations_of_step(FAST)
-    direct = _operations_of_step(FAST | {"precision": "bfloat16"})
-    print(
-        f"A fast step is {operations / 1e9:.1f} GFLOP, or {direct / 1e9:.1f} without Toom-Cook.",
-        file=sys.stderr,
-    )
+    print(f"A fast step is {operations / 1e9:.1f} GFLOP.", file=sys.stderr)
     side = 64 * round((operations / 2) ** (1 / 3) / 64)
     with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
         left = tf.Variable(tf.random.normal([round(operations / 2 / side**2), side]))
@@ -211,16 +205,24 @@ def _torch_inception() -> Any:
     return torchvision.models.inception_v3(num_classes=10, init_weights=False)
 
 
-def torch_steps(build: Callable[[], Any], size: int, batch_size: int, training: bool) -> Steps:
+def torch_steps(
+    build: Callable[[], Any],
+    size: int,
+    batch_size: int,
+    training: bool,
+    compiled: bool = False,
+    bfloat16: bool = False,
+) -> Steps:
     import torch
 
     model = build().to(memory_format=torch.channels_last).train(training)
+    forward = torch.compile(model) if compiled else model
     images = torch.randn(batch_size, 3, size, size).to(memory_format=torch.channels_last)
     labels = torch.arange(batch_size) % 10
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=2e-4)
     while True:
-        with torch.inference_mode(not training):
-            outputs = model(images)
+        with torch.inference_mode(not training), torch.autocast("cpu", enabled=bfloat16):
+            outputs = forward(images)
         if training:
             heads = zip(
                 (1, 0.4), outputs if isinstance(outputs, tuple) else [outputs], strict=False
@@ -232,13 +234,19 @@ def torch_steps(build: Callable[[], Any], size: int, batch_size: int, training: 
         yield
 
 
+torch_resnet = partial(torch_steps, _torch_resnet, 32, 128, training=True)
+
 CONTENDERS: dict[str, Callable[[], Steps]] = {
     "resnet": partial(our_training, {}),
     "resnet_without_input": partial(our_training, {}, with_input=False),
     "resnet_half_batch": partial(our_training, {"train_batch_size": 64}),
     "resnet_report": our_report,
     "original_resnet": original_resnet,
-    "torch_resnet": partial(torch_steps, _torch_resnet, 32, 128, training=True),
+    "torch_resnet": torch_resnet,
+    "torch_compiled": partial(torch_resnet, compiled=True),
+    "resnet_bfloat16": partial(our_training, {"precision": "bfloat16"}),
+    "torch_bfloat16": partial(torch_resnet, bfloat16=True),
+    "torch_compiled_bfloat16": partial(torch_resnet, compiled=True, bfloat16=True),
     "postact": partial(our_training, {"recipe": "he2015", "num_residual_blocks": 3}),
     "torch_postact": partial(
         torch_steps, partial(_torch_papers_resnet, "postact", 3), 32, 128, True

@@ -3,6 +3,7 @@
     python benchmarks/step_time.py --data_dir=cifar10_data [CASE...]
 
 Each contender has a process of its own. They take turns, so that all meet the same noise.
+torch.compile needs a C++ compiler.
 """
 
 import argparse
@@ -17,7 +18,9 @@ Contender = subprocess.Popen[str]
 
 # Case: steps in a turn, and the contenders of contenders.py. The first is ours.
 CASES = {
-    "resnet_train": (6, ["resnet", "resnet_without_input", "torch_resnet", "original_resnet"]),
+    "resnet_train": (6, ["resnet", "torch_resnet", "torch_compiled", "original_resnet"]),
+    "resnet_bfloat16": (6, ["resnet_bfloat16", "torch_bfloat16", "torch_compiled_bfloat16"]),
+    "resnet_input": (6, ["resnet", "resnet_without_input"]),
     "resnet_report": (1, ["resnet", "resnet_report"]),
     "postact": (6, ["postact", "torch_postact"]),
     "bottleneck": (3, ["bottleneck", "torch_bottleneck"]),
@@ -58,7 +61,7 @@ def compare(teams: Mapping[str, Sequence[Contender]], steps: int, rounds: int) -
         milliseconds = 1000 * statistics.median(turn[index] for turn in turns)
         ratios = [turn[index] / turn[0] for turn in turns]
         print(
-            f"  {name:22} {milliseconds:7.0f} ms, {statistics.median(ratios):.2f} times the first "
+            f"  {name:23} {milliseconds:7.0f} ms, {statistics.median(ratios):.2f} times the first "
             f"({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )
