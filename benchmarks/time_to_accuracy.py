@@ -1,4 +1,4 @@
-"""Test error against time, for the fast recipe. Needs an idle machine, and over an hour.
+"""Test error against time, for the fast recipe. Needs an idle machine, and an hour.
 
     python benchmarks/time_to_accuracy.py --data_dir=cifar10_data
 
@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 from step_time import start_contender, take_turn
 
 CLASSIC_STEPS = 80_000
-CLASSIC_ERROR = 0.083  # Of a full run of the original scripts. See docs/original.md.
+CLASSIC_ERROR = 0.081  # Of a full run of the original scripts, under the same eval.
 
 
 class Row(NamedTuple):
@@ -31,13 +31,11 @@ class Row(NamedTuple):
     seeds: int
 
 
-LONG = "--epochs=27 --width=64 --padding_size=3"
 ROWS = {
-    "default": Row("", "float32", 3),
-    "long": Row(LONG, "float32", 1),
-    "default_bfloat16": Row("", "bfloat16", 1),
-    "short": Row("--epochs=3", "float32", 1),
-    "long_bfloat16": Row(LONG, "bfloat16", 1),
+    "short": Row("--epochs=2", "auto", 1),
+    "default": Row("", "auto", 3),
+    "long": Row("--epochs=16 --padding_size=3", "auto", 1),
+    "default_float32": Row("", "float32", 1),
 }
 
 
@@ -81,30 +79,27 @@ def mean_of(runs: list[dict[str, float]]) -> dict[str, float]:
 
 
 def print_table(results: dict[str, Any]) -> None:
-    print("| Flags | Precision | Test error | With `--tta` | Time | Of classic |")
+    print("| Flags | Seeds | Test error | With `--tta` | Time | Classic takes |")
     print("|---|---|---|---|---|---|")
     for name, runs in results.items():
         row, mean = ROWS[name], mean_of(runs)
+        flags = f"--recipe=fast {row.flags} --precision={row.precision}".split()
         each = f" ({', '.join(format(run['error'], '.2%') for run in runs)})" * (len(runs) > 1)
         print(
-            f"| `{f'--recipe=fast {row.flags}'.strip()}` | {row.precision} "
+            f"| `{' '.join(flags).removesuffix(' --precision=auto')}` | {len(runs)} "
             f"| {mean['error']:.2%}{each} | {mean['tta_error']:.2%} | {mean['seconds']:,.0f} s "
-            f"| 1/{mean['classic_seconds'] / mean['seconds']:.1f} |"
+            f"| {mean['classic_seconds'] / mean['seconds']:.0f} times as long |"
         )
 
 
 def draw(results: dict[str, Any], path: str) -> None:
     figure = Figure((7, 3.8), dpi=110, layout="constrained")
     axes = figure.subplots()
-    for precision, colour in (("float32", "C0"), ("bfloat16", "C1")):
-        means = [mean_of(runs) for name, runs in results.items() if precision in ROWS[name]]
-        if not means:
-            continue
-        means.sort(key=lambda mean: mean["seconds"])
-        minutes = [mean["seconds"] / 60 for mean in means]
-        for key, style, suffix in (("error", "o-", ""), ("tta_error", ".:", ", eval --tta")):
-            errors = [100 * mean[key] for mean in means]
-            axes.plot(minutes, errors, style, color=colour, label=f"fast, {precision}{suffix}")
+    means = [mean_of(runs) for name, runs in results.items() if ROWS[name].precision == "auto"]
+    means.sort(key=lambda mean: mean["seconds"])
+    minutes = [mean["seconds"] / 60 for mean in means]
+    for key, style, label in (("error", "o-", "fast"), ("tta_error", ".:", "fast, eval --tta")):
+        axes.plot(minutes, [100 * mean[key] for mean in means], style, color="C0", label=label)
     classic = mean_of([run for runs in results.values() for run in runs])["classic_seconds"] / 60
     axes.plot(classic, 100 * CLASSIC_ERROR, "ks", label="classic (time extrapolated)")
     axes.set(xscale="log", xlabel="minutes for the whole command", ylabel="CIFAR-10 test error (%)")
