@@ -28,7 +28,7 @@ from trainkit.metrics import Score
 from trainkit.model import arrays
 from trainkit.model.loaded import Model
 from trainkit.nn import layers, randomness
-from trainkit.nn.network import Mode
+from trainkit.nn.network import Mode, Outputs
 from trainkit.runs import summaries
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.run import Run
@@ -36,10 +36,9 @@ from trainkit.runs.signals import Stopped, StopRequest
 from trainkit.runtime import arithmetic, tf
 from trainkit.settings import for_use, trains_head_only
 from trainkit.training import cluster, edits, optimizers, outcome, schedules, start
+from trainkit.training.objective import Objective, Targets
 from trainkit.training.outcome import Result
 from trainkit.training.variables import Variables
-
-AUX_LOSS_WEIGHT = 0.4
 
 
 class StepResult(NamedTuple):
@@ -52,7 +51,7 @@ class StepResult(NamedTuple):
 class Train:
     """A subclass may replace generate_augment_train_batch, loss and train_operation."""
 
-    _smoothing = 0.0
+    objective = Objective()  # A run puts its own here.
     _updated: list[str]  # The weights whose gradients a step reports.
 
     def train(self) -> Result:
@@ -115,7 +114,7 @@ class Train:
 
     def loss(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """The mean cross-entropy. Weight decay is added to it afterwards."""
-        targets = self._smoothed(tf.one_hot(tf.cast(labels, tf.int32), logits.shape[-1]))
+        targets = self.objective.smoothed(tf.one_hot(tf.cast(labels, tf.int32), logits.shape[-1]))
         losses = tf.nn.softmax_cross_entropy_with_logits_v2(targets, logits)
         return tf.reduce_mean(losses, name="cross_entropy")
 
@@ -143,6 +142,10 @@ class Train:
         """Builds the step for each image size and each replica, and the network for validation."""
         strategy, rows = self.cluster.strategy, self.settings.train_batch_size
         rows //= self.cluster.num_replicas
+        weights = self.dataset.class_weights().astype(np.float32)
+        self.objective = Objective(
+            self.settings.label_smoothing, weights if self.settings.balance_classes else None
+        )
         with strategy.scope():
             self.variables = Variables(self.start, self.cluster)
             self.step_placeholder = tf.placeholder(tf.int64, [], "step")
@@ -166,75 +169,60 @@ class Train:
             self.variables.build_validation()
 
     def _replica_step(self, image_size: int) -> StepResult:
-        """One replica's part of a step."""
-        settings, graph = self.settings, self.cluster.graph
-        replica, replicas = cluster.replica_index(), self.cluster.num_replicas
-        labels, first_op = self.labels[replica], len(graph.get_operations())
+        """One replica's part of a step: the network, the loss and the update."""
+        graph, replicas = self.cluster.graph, self.cluster.num_replicas
+        replica, first_op = cluster.replica_index(), len(graph.get_operations())
+        seed = tf.stack([self.settings.seed * replicas + replica, self.step_placeholder])
+
+        outputs = self._outputs(replica, image_size, seed)
+        loss = self._total_loss(replica, outputs)
+        predictions = tf.nn.softmax(outputs.logits)
+        error = self.top_k_error(predictions, self.labels[replica], 1) / replicas
+        randomness.make_stateless(graph.get_operations()[first_op:], seed)  # Before the gradients.
+
+        totals = cluster.sum_over_replicas([loss, error])
+        updates, squares = self._updates(loss, error)
+        randomness.make_stateless(graph.get_operations()[first_op:], seed)
+
+        with tf.control_dependencies(updates):
+            counted = cluster.set_own_copy(self.variables.global_step, self.step_placeholder + 1)
+        with tf.control_dependencies([counted]):
+            own = tf.gather(predictions, self.labels[replica], batch_dims=1)
+            return StepResult(*map(tf.identity, [*totals, squares, own]))
+
+    def _outputs(self, replica: int, image_size: int, seed: tf.Tensor) -> Outputs:
+        settings = self.settings
         for collection in ("losses", "regularization_losses", "update_ops"):
-            graph.clear_collection(collection)  # Each copy of the network fills them anew.
-        seed = tf.stack([settings.seed * replicas + replica, self.step_placeholder])
+            self.cluster.graph.clear_collection(collection)  # Each copy fills them anew.
         statistics = layers.Statistics("update", measured=[])  # Nothing is averaged as it trains.
         if self.variables.keeps_statistics:
             statistics = layers.Statistics("moving")
         mode = Mode(True, statistics, settings.weight_decay, arithmetic(settings.precision), seed)
         with edits.explaining(settings, image_size, mode.dtype):
             outputs = self.variables.build(self.inputs[replica], mode, image_size)
+        if not trains_head_only(settings):
+            return outputs
+        self.inputs[replica] = outputs.features  # These are stored, so the body never runs.
+        self.cluster.graph.clear_collection("update_ops")
+        return outputs._replace(auxiliary_logits=None)
 
-        added = tf.losses.get_losses()  # By the network itself, with tf.losses.add_loss.
-        loss = functools.reduce(tf.add, added, self._mixed_loss(outputs.logits, replica))
-        if trains_head_only(settings):
-            self.inputs[replica] = outputs.features  # These are stored, so the body never runs.
-        elif outputs.auxiliary_logits is not None:
-            loss += AUX_LOSS_WEIGHT * self._mixed_loss(outputs.auxiliary_logits, replica)
+    def _total_loss(self, replica: int, outputs: Outputs) -> tf.Tensor:
+        mixes = cifar10_input.is_on("mixup") and not trains_head_only(self.settings)
+        partners = self._partners[replica] if mixes else None
+        targets = Targets(self.labels[replica], partners, self._share)
         # Replicas' losses and gradients are summed, so just one of them adds the weight decay.
-        loss /= replicas
+        loss = self.objective.of(outputs, targets, self.loss) / self.cluster.num_replicas
         if replica == 0 and tf.losses.get_regularization_losses():
             loss += tf.losses.get_regularization_loss()
-        predictions = tf.nn.softmax(outputs.logits)
-        error = self.top_k_error(predictions, labels, 1) / replicas
-        randomness.make_stateless(graph.get_operations()[first_op:], seed)  # Before the gradients.
+        return loss
 
-        updates = [] if trains_head_only(settings) else tf.get_collection(tf.GraphKeys.UPDATE_OPS)
-        totals = cluster.sum_over_replicas([loss, error])
+    def _updates(self, loss: tf.Tensor, error: tf.Tensor) -> tuple[list[Any], Any]:
+        """The ops that change variables, and the squared norms of the gradients, if known."""
+        updates = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
         applied = len(tf.get_collection(optimizers.APPLIED))
         updates += tf.nest.flatten(self.train_operation(self.variables.global_step, loss, error))
         self._updated, squares = (tf.get_collection(optimizers.APPLIED)[applied:] or [([], [])])[-1]
-        randomness.make_stateless(graph.get_operations()[first_op:], seed)
-        with tf.control_dependencies([update for update in updates if update is not None]):
-            counted = cluster.set_own_copy(self.variables.global_step, self.step_placeholder + 1)
-        with tf.control_dependencies([counted]):
-            own = tf.gather(predictions, labels, batch_dims=1)
-            return StepResult(*map(tf.identity, [*totals, squares, own]))
-
-    def _mixed_loss(self, logits: tf.Tensor, replica: int) -> tf.Tensor:
-        loss = self._smoothed_loss(logits, self.labels[replica])
-        if not cifar10_input.is_on("mixup") or trains_head_only(self.settings):
-            return loss
-        other = self._smoothed_loss(logits, self._partners[replica])
-        return self._share * loss + (1 - self._share) * other
-
-    def _smoothed(self, targets: tf.Tensor) -> tf.Tensor:
-        self._has_smoothed = True
-        return targets * (1 - self._smoothing) + self._smoothing / targets.shape[-1]
-
-    def _weighed(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """The same logits. Each image's gradient gets its class's weight, whatever the loss is."""
-        weights = self.dataset.class_weights().astype(np.float32)
-        if not self.settings.balance_classes or (weights == 1).all():
-            return logits
-        return layers.scale_gradient(logits, tf.gather(weights, labels)[:, None])
-
-    def _smoothed_loss(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """A loss that knows nothing of label smoothing is mixed with that of uniform labels."""
-        self._has_smoothed, self._smoothing = False, self.settings.label_smoothing
-        logits = self._weighed(logits, labels)
-        loss = self.loss(logits, labels)
-        if loss.shape.rank != 0:
-            raise UserError(f"loss must return one number, the batch's mean, and not {loss.shape}.")
-        if self._has_smoothed or not self._smoothing:
-            return loss
-        uniform = -tf.reduce_mean(tf.nn.log_softmax(logits))
-        return (1 - self._smoothing) * loss + self._smoothing * uniform
+        return [update for update in updates if update is not None], squares
 
     # The parts of the loop. -----------------------------------------------------------------------
 

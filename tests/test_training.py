@@ -33,6 +33,7 @@ from trainkit import console, metrics, runtime
 from trainkit.data import shapes
 from trainkit.runtime import tf
 from trainkit.training import optimizers
+from trainkit.training.objective import Objective
 
 
 def curve(folder):
@@ -157,7 +158,7 @@ def test_loss_is_the_mean_cross_entropy():
     assert float(Train().loss(logits, [0, 1])) == pytest.approx(-np.log(0.05) / 2)
     smoothed = -(np.log(0.5) + 0.9 * np.log(0.1) + 0.1 * np.log(0.9)) / 2
     trainer = Train()
-    trainer._smoothing = 0.2
+    trainer.objective = Objective(smoothing=0.2)
     assert float(trainer.loss(logits, [0, 1])) == pytest.approx(smoothed)
 
 
