@@ -133,28 +133,33 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         epoch=epoch,
         fingerprint=dataset.fingerprint,
         split=split_of(dataset.photos, seen.split),
-        features_key=earlier.description.features_key
-        if earlier and _keeps_body(earlier, settings)
-        else "",
-        fitted_spread=earlier.description.fitted_spread if earlier else 0,
         replicas=replicas,
         arithmetic=arithmetic(settings.precision),
-        run_id=(earlier and earlier.description.run_id) or uuid.uuid4().hex,
         origin=origin,
-        first_weights=earlier.description.first_weights
-        if earlier
-        else source.digest()
-        if source
-        else "",
-        changes=(earlier.description.changes if earlier else [])
-        + [f"{text} at step {earlier.next_step}" for text in changes if earlier],
-        seconds=earlier.description.seconds if earlier else 0,
+        **(_carried_over(earlier, settings, changes) if earlier else _of_new_run(source)),
     )
     data_dir = str(Path(paths["data_dir"]).expanduser().absolute()) if "data_dir" in paths else ""
     continues, state = (earlier.source, earlier.state) if earlier else ("", {})
     private = Private(paths, data_dir, dataset.photos, dataset.looks)
     first = Checkpoint(continues, description, arrays, state, private)
     return Start(settings, dataset, declared, first)
+
+
+def _of_new_run(source: Checkpoint | None) -> dict[str, Any]:
+    digest = source.digest() if source else ""
+    return {"run_id": uuid.uuid4().hex, "first_weights": digest, "seconds": 0}
+
+
+def _carried_over(earlier: Checkpoint, settings: Settings, changes: list[str]) -> dict[str, Any]:
+    held = earlier.description
+    return {
+        "run_id": held.run_id or uuid.uuid4().hex,
+        "first_weights": held.first_weights,
+        "seconds": held.seconds,
+        "changes": held.changes + [f"{text} at step {earlier.next_step}" for text in changes],
+        "features_key": held.features_key if _keeps_body(earlier, settings) else "",
+        "fitted_spread": held.fitted_spread,
+    }
 
 
 def _keeps_body(earlier: Checkpoint, settings: Settings) -> bool:
