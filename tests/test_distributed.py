@@ -144,14 +144,15 @@ def test_bad_topologies_are_refused(train, monkeypatch):
 
 
 def test_two_workers_match_two_replicas_and_runs_move_between_them(worker, train):
-    train(**TOY, dataset=None, version="local", num_replicas=2, train_steps=10)
-    train(**TOY, dataset=None, num_replicas=2, train_steps=2)
+    flags = TOY | {"dataset": None, "skip_learnt": 0.5}  # So workers must share what is learnt.
+    train(**flags, version="local", num_replicas=2, train_steps=10)
+    train(**flags, num_replicas=2, train_steps=2)
     Path("dumping.py").write_text(DUMPING)
-    finish(*(worker(index, "dumping.py", train_steps=10) for index in (0, 1)))
+    finish(*(worker(index, "dumping.py", **flags, train_steps=10) for index in (0, 1)))
     assert_close("logs_a", "logs_local")
     np.testing.assert_equal(dict(np.load("variables.npz")), dict(np.load("other/variables.npz")))
     assert sorted(os.listdir("other")) == ["cifar10_data", "variables.npz"]
-    assert "not be bit-identical" in train(**TOY, dataset=None, train_steps=12).err
+    assert "not be bit-identical" in train(**flags, train_steps=12).err
 
 
 def test_the_documented_example_trains(namespace):

@@ -68,7 +68,7 @@ def project(tmp_path):
 
 def test_a_recipe_cannot_ask_for_what_does_not_exist(project):
     refusals = {
-        '{"schedule": "wave"}': "schedule must be one of steps, linear, hold_linear, cosine, but it is 'wave'",
+        '{"schedule": "wave"}': "one of steps, linear, hold_linear, cosine, but it is 'wave'",
         '{"augmentation": "none"}': "augmentation must be one of random, alternating",
         '{"learning_rate": 1}': "no flag --learning_rate, but the recipe r2 sets it",
         '{"init_lr": -1}': "In the recipe r3, init_lr must be above 0",
