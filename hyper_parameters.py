@@ -43,7 +43,8 @@ class Settings(flags.Resolved):
     padding_size: int = flag(2, "Pixels added on each side before the crop.", flags.between(0, 32),
                              commands="train inspect")
     augmentation: str = flag("random", "With alternating, the padding is mirrored, and each image "
-                             "is flipped on every other pass.", flags.OneOf(["random", "alternating"]))
+                             "is flipped on every other pass.",
+                             flags.OneOf(["random", "alternating"]))
     balance_classes: bool = flag(False, "Weigh each class alike, however few images it has.")
 
     heading("The network", commands="train inspect")

@@ -303,3 +303,12 @@ def test_a_terminal_gets_lines_that_fit_it(monkeypatch):
         console.note("validation " * 5 + "--a-flag")
         lines = [screen.readline().split() for _ in range(2)]
     assert lines == [["validation"] * 3, ["validation"] * 2 + ["--a-flag"]]
+
+
+def test_on_a_terminal_sentences_are_wrapped_and_rows_are_not(monkeypatch):
+    ours, theirs = os.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 40, 0, 0))
+    with open(theirs, "w") as terminal, open(ours) as screen, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", terminal)
+        console.show(["validation " * 4 + "ends.", "a long name " * 4 + ".jpg,cat,0.5"])
+        assert [len(screen.readline().split()) for _ in range(3)] == [3, 2, 13]

@@ -13,22 +13,24 @@ from tqdm import tqdm
 def show(lines: Iterable[str]) -> None:
     for line in lines:
         encoding = sys.stdout.encoding or "utf-8"  # On Windows, it may lack a name's letters.
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+        text = printable(line).encode(encoding, "backslashreplace").decode(encoding)
+        is_sentence = text.endswith((".", ":"))  # Rows of a table, a CSV or JSON stay whole.
+        print(_wrapped(text, sys.stdout) if is_sentence else text)
     sys.stdout.flush()
 
 
 def note(message: str) -> None:
     try:
-        lines = (_wrapped(printable(line)) for line in message.split("\n"))
+        lines = (_wrapped(printable(line), sys.stderr) for line in message.split("\n"))
         tqdm.write("\n".join(lines), file=sys.stderr)
         sys.stderr.flush()
     except OSError:  # The terminal or the pipe has gone. The work is worth more than the note.
         discard(sys.stderr)
 
 
-def _wrapped(line: str) -> str:
+def _wrapped(line: str, stream: TextIO) -> str:
     """A terminal would break it in the middle of a word. In a log it stays one line, for grep."""
-    width = os.get_terminal_size(sys.stderr.fileno()).columns if sys.stderr.isatty() else 0
+    width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
     if not 20 < width < len(line):
         return line
     return textwrap.fill(

@@ -22,7 +22,7 @@ from trainkit.tables import csv_lines
 # What each does, and the flags of its examples.
 COMMANDS = {
     "train": (
-        "Train into logs_<version>/, or continue that run. The default.",
+        "Train or continue logs_<version>/. This is the default.",
         "--version=test_110",
         "--recipe=fast --version=fast",
         "--recipe=finetune --data_dir=photos --version=mine",
@@ -34,11 +34,12 @@ COMMANDS = {
     "eval": ("Score a checkpoint on every test image.", "--version=fast --output=report"),
     "predict": (
         "Classify images and folders (default testdata/).",
-        "--test_ckpt_path=pretrained:cifar10 --output=heat cat.jpg",
+        "--test_ckpt_path=pretrained:cifar10 cat.jpg",
+        "--version=fast --output=heat cat.jpg",
     ),
     "export": (
         "Write a SavedModel, TFLite, ONNX or weights file.",
-        "--version=fast --format=tflite --quantize --output=fast.tflite",
+        "--version=fast --format=onnx --output=a.onnx",
     ),
     "compare": (
         "Tabulate and draw runs, averaged over their seeds.",
@@ -46,7 +47,7 @@ COMMANDS = {
     ),
     "inspect": (
         "Show a network's layers, cost, filters and responses.",
-        "--block=wide --width=160 --num_residual_blocks=4",
+        "--block=wide --width=160",
         "--version=fast --output=report cat.jpg",
     ),
 }
@@ -148,7 +149,8 @@ def meaning(flag: Flag) -> str:
 
 
 def _help(commands: list[str]) -> Iterable[str]:
-    yield "Usage: python cifar10_train.py [COMMAND] [FLAGS]    (or cifar10-train, once installed)"
+    yield "Usage: python cifar10_train.py [COMMAND] [FLAGS]"
+    yield "   or: cifar10-train [COMMAND] [FLAGS], once installed"
     yield from ("", "Commands:")
     for command in commands:
         yield f"  {command + _PATHS.get(command, ''):20}{COMMANDS[command][0]}"

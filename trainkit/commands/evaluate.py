@@ -55,13 +55,13 @@ class Evaluation(NamedTuple):
         for k in (1, 5) if self.classes > 5 else (1,):
             error = scores[f"top{k}_error"]
             count = metrics.describe_count(round(error * images), images)
-            yield f"{f'top-{k} error':17}{error:8.2%}  ({count})"
+            yield f"{f'top-{k} error':17}{error:8.2%}  {count}"
         yield f"{'balanced error':17}{scores['balanced_error']:8.2%}"
-        yield f"{'commonest class':17}{scores['commonest_class_error']:8.2%}  (if always guessed)"
+        yield f"{'commonest class':17}{scores['commonest_class_error']:8.2%}  if always guessed"
         yield f"{'loss':17}{scores['loss']:8.4f}"
         yield (
-            f"{'calibration error':17}{scores['calibration_error']:8.2%}  (mean probability "
-            f"{scores['mean_probability']:.1%}, temperature {scores['temperature']:.2f})"
+            f"{'calibration error':17}{scores['calibration_error']:8.2%}  mean probability "
+            f"{scores['mean_probability']:.1%}, temperature {scores['temperature']:.2f}"
         )
 
 

@@ -93,7 +93,7 @@ def _classify(
                 for k in np.argsort(-answer, kind="stable")[: settings.top_k]:
                     yield Prediction(str(path), net.class_names[k], round(float(answer[k]), 6))
     if pictures:
-        note(f"Wrote {pictures.count:,} heat maps to {pictures.folder}.")
+        note(f"Wrote {pictures.count:,} heat map(s) to {pictures.folder}.")
     if problems:
         raise UserError(f"{problems:,} of the inputs could not be classified. See above.")
 
