@@ -127,6 +127,8 @@ def _band(group: Group) -> plots.Band:
     label = (
         f"{group.label} ({group.remark})" if group.remark and group.first.settings else group.label
     )
+    if group.first.settings.get("skip_learnt"):
+        label += " (training error of hard images)"
     if not group.first.settings and len(steps) >= _SMOOTHED_FROM:
         label, train, held = f"{label} (mean of {_WINDOW} rows)", _smoothed(train), _smoothed(held)
     return plots.Band(label, steps, train, held)

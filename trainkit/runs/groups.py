@@ -14,6 +14,7 @@ from trainkit.runs.record import Record
 _NOT_COMPARED = ("seed", "recipe", "epochs", "init_from")
 _FOLLOWING = ("train_steps", "decay_step0", "decay_step1", "first weights", "data")
 _CODE = ("network code", "training code")
+_FAMILY = {"recipe", "model", "dataset"}  # Each of these changes many other settings.
 _MOST_NAMED_IN_FULL = 3
 
 
@@ -54,7 +55,8 @@ def grouped(records: dict[str, Record]) -> list[Group]:
     groups: list[Group] = []
     for runs, first in zip(members, firsts, strict=True):
         folders = [Path(path).absolute().name for path in runs]
-        shown = [n for n in names if len(names) <= _MOST_NAMED_IN_FULL or _is_rare(first, n, ours)]
+        in_full = names if len(names) <= _MOST_NAMED_IN_FULL else _FAMILY
+        shown = [name for name in names if name in in_full or _is_rare(first, name, ours)]
         phrases = [_phrase(first, name, folders[0]) for name in shown if first.settings]
         remarks = _remarks(first)
         if first.data and first.data != usual_data[0][0]:
@@ -125,7 +127,7 @@ def _telling(records: list[Record]) -> list[str]:
     for name in differing:
         names += [name] * (kinds([*names, name]) > kinds(names))
     # A difference that nobody typed, such as an edited default, must not hide behind one that was.
-    explained = {"recipe", "model", "dataset"}.intersection(names)
+    explained = _FAMILY.intersection(names)
     unnamed = [name for name in differing if name not in (*names, *_FOLLOWING, *_CODE)]
     rest = [name for name in unnamed if all(name in each.settings for each in records)]
     return names + rest * (not explained)
