@@ -82,7 +82,8 @@ class Settings(flags.Resolved):
     decay_step1: int = flag(60000, "The rate drops again after this step.", INDEX)
     weight_decay: float = flag(0.0002, "Scale of the L2 penalty.", NOT_NEGATIVE)
     label_smoothing: float = flag(0, "The part of each label spread over all classes.", FRACTION)
-    small_images: str = flag("", "0.6:0.75 runs the first 60% of the steps at 75% size.", PHASES)
+    small_images: str = flag("", "0.6:0.75 runs the first 60% of the steps at 75% size, which "
+                             "must be 16 px or more.", PHASES)
     skip_learnt: float = flag(0, "The part of the images, the best learnt, that steps leave out.",
                               flags.between(0, 0.9))
     precision: str = flag("float32", "Arithmetic of a step. auto is bfloat16 where that is native.",

@@ -48,6 +48,7 @@ def test_defaults_are_the_originals():
         ("--model=inception_v3 --image_size=64", "107 to 330"),
         ("--model=inception_v3 --recipe=fast", "has the variants slim, torchvision"),
         ("--dataset=folder --image_size=30", "multiple of 4"),
+        ("--small_images=0.5:0.25", "images of 8 px. The least is 16"),
         ("--recipe=fast --decay_step0=5", "no decay steps"),
         ("--width=16384", "Lower --width"),
         ("--width=2147483646", "--width must be"),
@@ -183,3 +184,8 @@ def test_the_fast_schedule_holds_then_falls_and_starts_on_small_images():
     assert sizes == [24] * 75 + [32] * 25
     work = sum((size / 32) ** 2 for size in sizes[10:])
     assert schedules.work_from(settings, 10) == pytest.approx(work)
+
+
+def test_a_frozen_body_has_no_small_images():
+    settings = resolve({"recipe": "fast", "init_from": "logs_a", "freeze_body": True})
+    assert schedules.image_sizes(settings) == [32]

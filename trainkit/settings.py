@@ -82,6 +82,8 @@ def resolve(flags: Values, kept: Sequence[Values] = (), repeated: Values | None 
         values |= layer
     if values["dataset"] == "folder":
         values["padding_size"] = 0
+    if values["freeze_body"] and not values["unfreeze_from"] and "small_images" not in given:
+        values["small_images"] = ""
 
     def changed_by(layers: Sequence[Values], before: Values, later: Values) -> list[str]:
         new, beaten = _merged(*layers), {*later, *(_LENGTHS if _LENGTHS & later.keys() else ())}
@@ -239,6 +241,8 @@ def why_unused(settings: Settings, name: str) -> str | None:
         return "a frozen body's head trains on every image"
     if name == "skip_learnt" and ("mixup" in settings.augment or settings.random_labels):
         return "with mixup or --random_labels, a low probability does not mean a hard image"
+    if name == "skip_learnt" and 0 < settings.train_size <= settings.train_batch_size:
+        return "one batch holds all the training images"
     if name == "cache_gb" and not settings.freeze_body:
         return "only a frozen body has features to keep"
     return None

@@ -73,12 +73,20 @@ PHASES = Limit(
 )
 
 
+SMALLEST_SIZE = 16
+
+
+def asked_sizes(settings: Settings) -> list[tuple[float, int]]:
+    """--small_images, in steps and pixels."""
+    pairs = [map(float, pair.split(":")) for pair in settings.small_images.split(",") if pair]
+    return [(a * settings.train_steps, round(settings.image_size * b)) for a, b in pairs]
+
+
 def _phases(settings: Settings) -> list[tuple[float, int]]:
     """Until which step each image size holds. Early steps may see small images, which cost less."""
-    pairs = [map(float, pair.split(":")) for pair in settings.small_images.split(",") if pair]
-    full = settings.image_size
-    small = [(a * settings.train_steps, max(round(full * b), min(full, 16))) for a, b in pairs]
-    return [*sorted(small), (settings.train_steps, full)]
+    least = min(settings.image_size, SMALLEST_SIZE)  # Only a run in format 1 can ask for less.
+    small = [(end, max(size, least)) for end, size in asked_sizes(settings)]
+    return [*sorted(small), (settings.train_steps, settings.image_size)]
 
 
 def image_size(settings: Settings, step: int) -> int:
