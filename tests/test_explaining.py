@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FAST, description_of
+from helpers import FAST, TINY, description_of
 from matplotlib.text import Text
 from PIL import Image
 
 import cifar10_train
+from cifar10_train import Train
 from trainkit import plots
 from trainkit.data import cifar, shapes
+from trainkit.runtime import tf
 
 
 @pytest.fixture
@@ -44,6 +46,14 @@ def test_test_images_have_no_say_in_the_temperature(train, toy, trained, make_ph
     assert description_of("logs_a")["temperature"] == 1
     train(**FAST, model="resnet", version="fast", train_steps=1, small_images="")
     assert description_of("logs_fast")["temperature"] == 0.5
+
+    class Squared(Train):
+        def loss(self, logits, labels):
+            return tf.reduce_mean(tf.square(logits - tf.one_hot(labels, 10)))
+
+    flags = {"model": "resnet", "version": "own", "train_steps": 1, "small_images": ""}
+    Squared().train_with(**TINY | FAST | flags)
+    assert description_of("logs_own")["temperature"] == 1
 
 
 def test_the_shipped_model_is_as_sure_as_it_is_right(reference, command):

@@ -12,6 +12,7 @@ from trainkit import metrics
 from trainkit.console import note
 from trainkit.data.batches import statistics_sample
 from trainkit.data.dataset import Dataset, Images
+from trainkit.runs.checkpoint import Description
 
 # What --recipe=fast --validation_size=5000 finds on CIFAR-10, by --variant and --label_smoothing.
 KNOWN_TEMPERATURES = {("lean", 0.2): 0.5, ("fast", 0.2): 0.54}
@@ -26,11 +27,10 @@ def spread(logits_of: Logits, train: Images) -> float:
     return float(np.sqrt(logits.var(axis=1).mean()))
 
 
-def temperature(
-    settings: Settings, data: Dataset, logits_of: Logits, fitted_spread: float
-) -> float:
-    if fitted_spread:  # Cross-validation gave the head its scale, and the loop has changed that.
-        found = spread(logits_of, data.train) / fitted_spread
+def temperature(settings: Settings, data: Dataset, logits_of: Logits, model: Description) -> float:
+    known = {} if "Train.loss" in (model.code or ()) else KNOWN_TEMPERATURES
+    if model.fitted_spread:  # Cross-validation gave the head its scale, which the loop has changed.
+        found = spread(logits_of, data.train) / model.fitted_spread
         origin = "for the confidence that cross-validation found"
     elif held_out := data.parts.get("validation"):
         most = min(_MOST_LOGITS // len(data.class_names), 10_000)
@@ -38,7 +38,7 @@ def temperature(
         logits = logits_of(held_out, rows)
         found = 1 / metrics.sharpness(logits, held_out.labels[rows], np.ones(len(rows)))
         origin = f"fitted on {len(rows):,} validation images"
-    elif found := KNOWN_TEMPERATURES.get((settings.variant, settings.label_smoothing), 0):
+    elif found := known.get((settings.variant, settings.label_smoothing), 0):
         origin = "which suits this recipe on CIFAR-10. With validation images, it would be fitted"
     else:
         note("There are no validation images, so the probabilities are not calibrated.")

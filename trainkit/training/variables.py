@@ -139,8 +139,9 @@ class Variables:
         checkpoint, (settings, dataset, _, first, features) = self.checkpoint(), self._start
         if not settings.calibrate:
             return checkpoint
-        data, spread = features or dataset, first.description.fitted_spread
-        found = calibration.temperature(settings, data, self._logits, spread)
+        found = calibration.temperature(
+            settings, features or dataset, self._logits, first.description
+        )
         return checkpoint.described(temperature=found)
 
     def _logits(self, images: Images, indices: np.ndarray) -> np.ndarray:
