@@ -236,7 +236,7 @@ class Train:
                 self.build_train_validation_graph()
                 edits.check_graph(self.settings, self.lr_placeholder, self.cluster)
                 self.variables.initialize(self.step_placeholder)
-                outcome.announce(self.start, self.cluster)
+                outcome.announce(self.start, self.cluster, self.variables.skipping)
                 if features:
                     self.dataset, self.summary_op = features, None
                 work = functools.partial(schedules.work_from, self.settings)
@@ -259,7 +259,9 @@ class Train:
         )
         chance = batches.Step(settings.seed, step, worker, workers, skipping)
         batch = self.make_batch(settings, self.dataset.train, chance, check)
-        return batch._replace(choice=edits.checked_choice(chance, settings)) if skipping else batch
+        if skipping:
+            edits.check_choice(chance, self.dataset.train.labels, batch.labels)
+        return batch._replace(choice=chance.choice)
 
     def make_batch(
         self,

@@ -13,6 +13,8 @@ import cifar10_input
 from trainkit import plots
 from trainkit.data import shapes
 from trainkit.data.batches import statistics_sample
+from trainkit.runs.groups import grouped
+from trainkit.runs.record import Record
 from trainkit.runtime import tf
 
 CURVE = ",step,train_error,validation_error\n0,0,0.8,0.9\n1,391,0.25,0.125\n"
@@ -71,6 +73,19 @@ def test_a_recipe_names_its_group_and_an_edited_default_shows(toy, command, edit
         "optimizer=adam" in (label := list(by_label(command, "a", "b", "c"))[2])
         and "weight_decay=0.01" in label
     )
+
+
+def test_the_usual_recipe_is_named_even_among_many_differences():
+    def record(**settings):
+        settings = {"seed": 0, "training code": {}, "changed on the way": ""} | settings
+        return Record(settings, list(settings), "", "", "test", 1, 0.1, 1, 1, 1, [])
+
+    records = [
+        record(recipe="classic", width=2, init_lr=1.0, momentum=0.1),
+        *(record(recipe="fast", width=width, init_lr=2.0, momentum=0.2) for width in (4, 8)),
+    ]
+    labels = [group.label for group in grouped(dict(zip("abc", records, strict=True)))]
+    assert labels[1:] == ["recipe=fast, width=4", "recipe=fast, width=8"]
 
 
 def test_older_runs_and_bare_tables(command):

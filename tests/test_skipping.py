@@ -69,13 +69,24 @@ def test_the_probabilities_are_those_of_the_loss():
     assert -np.log(confidence[confidence > 0]).mean() == pytest.approx(loss, rel=1e-5)
 
 
-def test_a_subclass_that_picks_its_own_images_is_refused():
+@pytest.mark.parametrize("pick", [lambda: np.arange(8), lambda: np.sort(batches.rows(48, 8))])
+def test_a_subclass_that_picks_or_reorders_its_images_is_refused(pick):
     class Own(Train):
         def generate_augment_train_batch(self, data, labels, count):
-            return data[:count, 2:-2, 2:-2], labels[:count]
+            return data[rows := pick()][:, 2:-2, 2:-2], labels[rows]
 
     with pytest.raises(UserError, match="Add --skip_learnt=0"):
         Own().train_with(**SHAPES)
+
+
+def test_what_was_learnt_of_other_images_is_forgotten(command):
+    command(**SHAPES | {"train_steps": 5})
+    command("--is_use_ckpt", version="a", validation_size=300, train_steps=6)
+    assert np.count_nonzero(arrays_of("logs_a")["skip_learnt/confidence"]) == 8
+
+
+def test_it_is_refused_if_one_batch_holds_every_image(command):
+    assert "one batch holds all" in command(**SHAPES | {"train_size": 8}, status=1).err
 
 
 @pytest.mark.parametrize("flags", [{"augment": "mixup"}, {"random_labels": 0.5}])

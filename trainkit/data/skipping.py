@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_STORED = "skip_learnt/confidence"
+STORED = "skip_learnt/confidence"
 _FADING = 0.85  # With each offer. So an image that was once learnt still gets its turn again.
 
 
@@ -18,8 +18,7 @@ class Skipping:
     """Remembers the probability that each image's label got, when it was last trained on."""
 
     def __init__(self, part: float, size: int, state: Mapping[str, np.ndarray]) -> None:
-        stored = state.get(_STORED, np.zeros(0))
-        self.confidence = stored.copy() if len(stored) == size else np.zeros(size, np.float32)
+        self.confidence = np.array(state.get(STORED, np.zeros(size, np.float32)))
         self._part = part
 
     def offer_size(self, batch_size: int) -> int:
@@ -35,4 +34,4 @@ class Skipping:
         self.confidence[choice.taken] = probabilities
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {_STORED: self.confidence.copy()}
+        return {STORED: self.confidence.copy()}

@@ -19,7 +19,6 @@ from hyper_parameters import FLAGS, Settings
 from trainkit.console import note
 from trainkit.data.batches import Step
 from trainkit.data.dataset import InMemory
-from trainkit.data.skipping import Choice
 from trainkit.errors import UserError
 from trainkit.model.arrays import whitens
 from trainkit.nn.behaviour import fixed_images
@@ -160,10 +159,13 @@ def checked(
     return images, labels
 
 
-def checked_choice(step: Step, settings: Settings) -> Choice:
-    if not step.choice or len(step.choice.taken) != settings.train_batch_size:
+def check_choice(step: Step, train_labels: np.ndarray, labels: np.ndarray) -> None:
+    """With --skip_learnt, a step's results must be credited to the images that it trained on."""
+    mine = slice(step.worker * len(labels), (step.worker + 1) * len(labels))
+    is_whole = step.choice and len(step.choice.taken) == step.workers * len(labels)
+    if not (step.choice and is_whole and (train_labels[step.choice.taken[mine]] == labels).all()):
         raise UserError(
-            "Your generate_augment_train_batch picks its own images, so none can be skipped. Add "
-            "--skip_learnt=0, or take them from batches.rows(len(train_labels), train_batch_size)."
+            "Your generate_augment_train_batch picks its own images or labels, so none can be "
+            "skipped. Add --skip_learnt=0, or return those of batches.rows(len(train_labels), "
+            "train_batch_size), in that order."
         )
-    return step.choice

@@ -8,6 +8,7 @@ from pathlib import Path
 from hyper_parameters import RECIPES
 from trainkit.console import note
 from trainkit.data.dataset import Dataset
+from trainkit.data.skipping import Skipping
 from trainkit.metrics import Score, commonest_class, describe_count
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.runs.history import Row, closing_row, rows_of
@@ -20,7 +21,7 @@ from trainkit.training.start import Start
 _FEW_PHOTOS_A_CLASS = 1000
 
 
-def announce(start: Start, cluster: Cluster) -> None:
+def announce(start: Start, cluster: Cluster, skipping: Skipping | None) -> None:
     settings, dataset, _, first, _ = start
     parameters = sum(math.prod(variable.shape) for variable in tf.trainable_variables())
     note(
@@ -39,8 +40,12 @@ def announce(start: Start, cluster: Cluster) -> None:
             "The classes weigh alike, so an image counts "
             f"{weights.min():.2g} to {weights.max():.2g} times."
         )
-    if settings.skip_learnt and not why_unused(settings, "skip_learnt"):
-        note("Steps skip learnt images, so the training loss and error are those of hard ones.")
+    if skipping:
+        taken = settings.train_batch_size
+        note(
+            f"Each step takes the {taken:,} least learnt of {skipping.offer_size(taken):,} images. "
+            "The training error is that of those."
+        )
     unused = [name for name in settings.from_tables if why_unused(settings, name)]
     moved = [name for name in settings.written_for if not why_unused(settings, name)]
     for heading, names in {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hyper_parameters import FLAGS, Settings
 from trainkit.console import note
-from trainkit.data import sources
+from trainkit.data import skipping, sources
 from trainkit.data.dataset import Dataset, Seen, split_of
 from trainkit.errors import UserError
 from trainkit.model import classifier, loading
@@ -27,7 +27,7 @@ from trainkit.settings import (
     trains_head_only,
     used,
 )
-from trainkit.training import first_weights, memory, resume, transfer
+from trainkit.training import first_weights, memory, resume, schedules, transfer
 from trainkit.training.cluster import Cluster
 
 # Besides those that affect the result, these must match for workers to keep in step.
@@ -140,6 +140,8 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
     )
     data_dir = str(Path(paths["data_dir"]).expanduser().absolute()) if "data_dir" in paths else ""
     continues, state = (earlier.source, earlier.state) if earlier else ("", {})
+    if earlier and not _has_same_images(earlier, settings, dataset):
+        state = {name: array for name, array in state.items() if name != skipping.STORED}
     private = Private(paths, data_dir, dataset.photos, dataset.looks)
     first = Checkpoint(continues, description, arrays, state, private)
     return Start(settings, dataset, declared, first)
@@ -160,6 +162,13 @@ def _carried_over(earlier: Checkpoint, settings: Settings, changes: list[str]) -
         "features_key": held.features_key if _keeps_body(earlier, settings) else "",
         "fitted_spread": held.fitted_spread,
     }
+
+
+def _has_same_images(earlier: Checkpoint, settings: Settings, dataset: Dataset) -> bool:
+    return earlier.description.fingerprint == dataset.fingerprint and all(
+        earlier.settings.get(name, 0) == getattr(settings, name)
+        for name in ("validation_size", "train_size")
+    )
 
 
 def _keeps_body(earlier: Checkpoint, settings: Settings) -> bool:
@@ -225,6 +234,14 @@ def _refuse_unusable(settings: Settings, replicas: int, *, is_new: bool) -> None
     refuse_unused(settings)
     if settings.freeze_body and not settings.init_from and is_new:
         raise UserError("A frozen body needs weights to start from. Give --init_from.")
+    for _, size in schedules.asked_sizes(settings):
+        if size < min(schedules.SMALLEST_SIZE, settings.image_size) and (
+            is_new or "small_images" in settings.given
+        ):
+            raise UserError(
+                f"--small_images={settings.small_images} would make images of {size} px. The "
+                f"least is {schedules.SMALLEST_SIZE}."
+            )
     if (batch_size := settings.train_batch_size) % replicas:
         raise UserError(f"{replicas} replicas cannot share --train_batch_size={batch_size} evenly.")
 
