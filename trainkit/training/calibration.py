@@ -12,6 +12,7 @@ from trainkit import metrics
 from trainkit.console import note
 from trainkit.data.batches import statistics_sample
 from trainkit.data.dataset import Dataset, Images
+from trainkit.nn.network import is_users
 from trainkit.runs.checkpoint import Description
 
 # What --recipe=fast --validation_size=5000 finds on CIFAR-10, by --variant and --label_smoothing.
@@ -28,7 +29,8 @@ def spread(logits_of: Logits, train: Images) -> float:
 
 
 def temperature(settings: Settings, data: Dataset, logits_of: Logits, model: Description) -> float:
-    known = {} if "Train.loss" in (model.code or ()) else KNOWN_TEMPERATURES
+    is_edited = is_users(model.model) or "Train.loss" in (model.code or ())
+    known = {} if is_edited else KNOWN_TEMPERATURES
     if model.fitted_spread:  # Cross-validation gave the head its scale, which the loop has changed.
         found = spread(logits_of, data.train) / model.fitted_spread
         origin = "for the confidence that cross-validation found"
