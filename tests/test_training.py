@@ -29,7 +29,7 @@ import cifar10_input
 import cifar10_train
 from cifar10_train import Train
 from hyper_parameters import FLAGS, UserError
-from trainkit import console, metrics, runtime
+from trainkit import console, metrics, runtime, tables
 from trainkit.data import shapes
 from trainkit.runtime import tf
 from trainkit.training import optimizers
@@ -312,3 +312,16 @@ def test_on_a_terminal_sentences_are_wrapped_and_rows_are_not(monkeypatch):
         patch.setattr("sys.stdout", terminal)
         console.show(["validation " * 4 + "ends.", "a long name " * 4 + ".jpg,cat,0.5"])
         assert [len(screen.readline().split()) for _ in range(3)] == [3, 2, 13]
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        (80, ["group      error  remark", "a network  8.00%  has not ended"]),
+        (30, ["  error", "a network: has not ended", "  8.00%"]),
+    ],
+)
+def test_a_table_too_wide_for_the_terminal_puts_text_above_numbers(monkeypatch, columns, expected):
+    monkeypatch.setattr(tables, "terminal_width", lambda stream: columns)
+    lines = tables.aligned(["group", "error", "remark"], [["a network", "8.00%", "has not ended"]])
+    assert list(lines) == expected

@@ -28,10 +28,14 @@ def note(message: str) -> None:
         discard(sys.stderr)
 
 
+def terminal_width(stream: TextIO) -> int:
+    """0 for a file or a pipe."""
+    return os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
+
+
 def _wrapped(line: str, stream: TextIO) -> str:
     """A terminal would break it in the middle of a word. In a log it stays one line, for grep."""
-    width = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
-    if not 20 < width < len(line):
+    if not 20 < (width := terminal_width(stream)) < len(line):
         return line
     return textwrap.fill(
         line, width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False

@@ -4,11 +4,13 @@ import contextlib
 import csv
 import io
 import re
+import sys
+import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from trainkit.console import printable
+from trainkit.console import printable, terminal_width
 from trainkit.errors import UserError
 
 DELIMITERS = ",;\t|"
@@ -62,13 +64,20 @@ def _is_text(header: Sequence[str], column: int) -> bool:
 
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Where a terminal would break the rows, each row's text goes above its numbers."""
     texts = _texts(header, rows)
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    room = terminal_width(sys.stdout)
+    is_too_wide = 0 < room < sum(widths) + 2 * (len(widths) - 1)
+    words = [i for i in range(len(header)) if _is_text(header, i)]
     for row in texts:
-        cells = (
-            cell.ljust(widths[i]) if _is_text(header, i) else cell.rjust(widths[i])
-            for i, cell in enumerate(row)
-        )
+        cells = [
+            c.ljust(widths[i]) if i in words else c.rjust(widths[i]) for i, c in enumerate(row)
+        ]
+        if is_too_wide:
+            if row is not texts[0]:
+                yield from textwrap.wrap(": ".join(row[i] for i in words if row[i]), room)
+            cells = ["", *(cell for i, cell in enumerate(cells) if i not in words)]
         yield "  ".join(cells).rstrip()
 
 
