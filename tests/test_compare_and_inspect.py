@@ -103,6 +103,18 @@ def test_older_runs_and_bare_tables(command):
     assert "no error curve" in command("compare", "x_error.csv", status=1).err
 
 
+def test_a_long_tables_line_does_not_end_on_one_batch(command, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(plots, "comparison", lambda bands, part: drawn.extend(bands) or {})
+    errors = [0.9, *[0.1] * 68, 0.19]
+    rows = "".join(f"{step},0,{error}\n" for step, error in enumerate(errors))
+    Path("x.csv").write_text("step,train_error,validation_error\n" + rows)
+    command("compare", "x.csv", output="out")
+    [band] = drawn
+    assert list(band.steps) == list(range(66))
+    assert band.held[0, [0, 30, -1]] == pytest.approx([0.9, 0.1, 0.11])
+
+
 def test_names_stay_text_in_every_table(command):
     Path(name := "=a_$b^$ & 5%|<i>.csv").write_text(CURVE)
     command("compare", name, output="out")

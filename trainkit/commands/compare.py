@@ -111,9 +111,9 @@ def _table(summaries: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]
 
 
 def _smoothed(rows: np.ndarray) -> np.ndarray:
-    """The window narrows towards the ends, so that they stay where they are."""
+    """Narrows at the steep start. It stops early, or the line would end on one batch's noise."""
     (errors,) = rows
-    reaches = [min(_WINDOW // 2, i, len(errors) - 1 - i) for i in range(len(errors))]
+    reaches = [min(_WINDOW // 2, i) for i in range(len(errors) - _WINDOW // 2)]
     return np.array([[errors[i - r : i + r + 1].mean() for i, r in enumerate(reaches)]])
 
 
@@ -131,7 +131,7 @@ def _band(group: Group) -> plots.Band:
         label += " (training error of hard images)"
     if not group.first.settings and len(steps) >= _SMOOTHED_FROM:
         label, train, held = f"{label} (mean of {_WINDOW} rows)", _smoothed(train), _smoothed(held)
-    return plots.Band(label, steps, train, held)
+    return plots.Band(label, steps[: held.shape[1]], train, held)
 
 
 def _write(output: str, groups: list[Group], summaries: list[dict[str, Any]]) -> None:
