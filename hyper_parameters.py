@@ -91,8 +91,8 @@ class Settings(flags.Resolved):
     calibrate: bool = flag(False, "At the end, store a temperature that corrects the confidence.")
 
     heading("Starting from trained weights")
-    init_from: str = flag("", "A run, a checkpoint, exported weights, pretrained:cifar10 or "
-                          "pretrained:imagenet.", PATH)
+    init_from: str = flag("", "A run, a checkpoint, exported weights, pretrained:cifar10, "
+                          "pretrained:resnet32 or pretrained:imagenet.", PATH)
     freeze_body: bool = flag(False, "Train only the head of the init_from weights.")
     unfreeze_from: str = flag("", "With freeze_body, also train from this end point on.")
     cache_gb: float = flag(2, "Disk space for a frozen body's features. 0 keeps none.",
@@ -114,9 +114,9 @@ class Settings(flags.Resolved):
     allow_open_port: bool = flag(False, "Start a worker even if its port cannot be filtered.")
 
     heading("Using a model", commands="eval predict export", affects_result=False)
-    test_ckpt_path: str = flag("", "A run, a checkpoint, exported weights, pretrained:cifar10 or "
-                               "pretrained:imagenet. Empty: the run's newest.", PATH,
-                               commands="eval predict export inspect")
+    test_ckpt_path: str = flag("", "A run, a checkpoint, exported weights, pretrained:cifar10, "
+                               "pretrained:resnet32 or pretrained:imagenet. Empty: the run's "
+                               "newest.", PATH, commands="eval predict export inspect")
     split: str = flag("test", "The part to score. Without a test part, it is validation.",
                       flags.OneOf(["train", "validation", "test"]), commands="eval")
     test_batch_size: int = flag(125, "Images in a batch.", COUNT, commands="eval predict")

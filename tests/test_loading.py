@@ -185,6 +185,13 @@ def test_the_originals_resnet32_scores_as_published(reference, command):
     assert (ours["images"], ours["step"]) == (10000, 79999)
 
 
+def test_the_shipped_resnet32_scores_as_its_recorded_run(reference, command):
+    [recorded] = command("compare", "--json", ROOT / "results/resnet32").json
+    flags = {"test_ckpt_path": "pretrained:resnet32", "data_dir": reference / "cifar10"}
+    error = command("eval", "--json", **flags).json["top1_error"]
+    assert error == pytest.approx(recorded["error_mean"], abs=0.0003) and error < 0.085
+
+
 def test_the_shipped_model_names_real_images(reference, command):
     images, labels = cifar.read(cifar.CIFAR10, str(reference / "cifar10"))[1]
     os.mkdir("testdata")
@@ -215,8 +222,9 @@ def test_a_checkpoint_holds_no_path_and_no_name_and_works_without_them(
     np.testing.assert_equal(arrays_of("logs_a"), arrays_of("logs_b"))
 
 
-def test_the_shipped_model_needs_no_data(command):
+@pytest.mark.parametrize("model", ["pretrained:cifar10", "pretrained:resnet32"])
+def test_a_shipped_model_needs_no_data(command, model):
     Image.new("RGB", (50, 40), "skyblue").save("sky.jpg")
-    rows = command("predict", "sky.jpg", test_ckpt_path="pretrained:cifar10", top_k=10).rows
+    rows = command("predict", "sky.jpg", test_ckpt_path=model, top_k=10).rows
     assert sorted(row["label"] for row in rows) == list(cifar.CIFAR10.class_names)
     assert os.listdir() == ["sky.jpg"]

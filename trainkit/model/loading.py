@@ -13,7 +13,10 @@ from trainkit.runs import tensor_files
 from trainkit.runs.checkpoint import FORMAT_VERSION, PRIVATE_FILE, Checkpoint, Description, Private
 from trainkit.runs.history import closing_row
 
-PRETRAINED_CIFAR10 = Path(__file__).parent / "pretrained" / "cifar10.safetensors"
+SHIPPED = {
+    f"pretrained:{name}": Path(__file__).parent / "pretrained" / f"{name}.safetensors"
+    for name in ("cifar10", "resnet32")
+}
 
 
 def read(location: str | Path, image_size: int | None = None) -> Checkpoint:
@@ -24,10 +27,10 @@ def read(location: str | Path, image_size: int | None = None) -> Checkpoint:
     """
     if location == "pretrained:imagenet":
         return imagenet.checkpoint()
-    if location == "pretrained:cifar10":
-        return dataclasses.replace(weights_file.read(PRETRAINED_CIFAR10), source=str(location))
+    if file := SHIPPED.get(str(location)):
+        return dataclasses.replace(weights_file.read(file), source=str(location))
     if str(location).startswith("pretrained:"):
-        raise UserError(f"There is no {location}. Use pretrained:cifar10 or pretrained:imagenet.")
+        raise UserError(f"There is no {location}. Use {', '.join(SHIPPED)} or pretrained:imagenet.")
     if weights_file.is_one(location):
         return weights_file.read(Path(location).expanduser())
     if kind := _kind_of_export(Path(location).expanduser()):
