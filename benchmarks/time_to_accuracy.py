@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 from step_time import start_contender, take_turn
 
 CLASSIC_STEPS = 80_000
-CLASSIC_ERROR = 0.081  # Of a full run of the original scripts, under the same eval.
+CLASSIC_RUN = Path(__file__).absolute().parents[1] / "results/resnet32/history.json"
 
 
 class Row(NamedTuple):
@@ -100,8 +100,8 @@ def draw(results: dict[str, Any], path: str) -> None:
     minutes = [mean["seconds"] / 60 for mean in means]
     for key, style, label in (("error", "o-", "fast"), ("tta_error", ".:", "fast, eval --tta")):
         axes.plot(minutes, [100 * mean[key] for mean in means], style, color="C0", label=label)
-    classic = mean_of([run for runs in results.values() for run in runs])["classic_seconds"] / 60
-    axes.plot(classic, 100 * CLASSIC_ERROR, "ks", label="classic (time extrapolated)")
+    classic = json.loads(CLASSIC_RUN.read_text())
+    axes.plot(classic["seconds"] / 60, 100 * classic["error"], "ks", label="classic")
     axes.set(xscale="log", xlabel="minutes for the whole command", ylabel="CIFAR-10 test error (%)")
     axes.set_xticks([1, 3, 10, 30, 100, 300], ["1", "3", "10", "30", "100", "300"])
     axes.grid(alpha=0.3)
