@@ -73,4 +73,6 @@ class Record:
                 raise UserError(f"{name} was written by a newer release. Upgrade to open it.")
             return cls(**stored | {"curve": [history.Point(**point) for point in stored["curve"]]})
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(f"{name} is damaged. Name the run's checkpoint instead.") from error
+            raise UserError(
+                f"{name} is no run's {FILE}, or it is damaged. Name the run's checkpoint instead."
+            ) from error
