@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from hyper_parameters import Settings
 from trainkit.console import note
 from trainkit.data.batches import statistics_sample
-from trainkit.data.dataset import Dataset
 from trainkit.errors import UserError
 from trainkit.nn.layers import Measured
 from trainkit.nn.statistics import measure
 from trainkit.runtime import tf
+from trainkit.training.start import Start
 
 _FEWEST_IN_A_BATCH = 32
 _MOST = 5000
@@ -29,17 +28,18 @@ def setter(variable: tf.Variable) -> tuple[tf.Tensor, tf.Operation]:
 class FreshStatistics:
     """`layers` are those of a copy of the network on `images`, which normalises by the batch."""
 
-    def __init__(
-        self, settings: Settings, dataset: Dataset, images: tf.Tensor, layers: list[Measured]
-    ) -> None:
+    def __init__(self, start: Start, images: tf.Tensor, layers: list[Measured]) -> None:
+        settings, dataset = start.settings, start.dataset
         self._settings, self._train = settings, dataset.train
         self._images, self._layers, self._last = images, layers, (-1, 0)
         self._setters = dict(setter(variable) for layer in layers for variable in layer.stored)
         # Two batches cost less than one step. Small images give few values each, and cost little.
         self._quick = max(2 * settings.train_batch_size, _FEWEST_IN_A_BATCH)
         self._careful = max(self._quick, 256 if dataset.input_size <= 64 else 64)
-        seen = settings.train_steps * settings.train_batch_size
-        self._final = max(min(seen // 50, _MOST), self._careful)
+        worthwhile = settings.train_steps * settings.train_batch_size // 50
+        if start.first.description.first_weights:  # Good weights would show a small sample's noise.
+            worthwhile = max(worthwhile, len(dataset.validation.labels))
+        self._final = max(min(worthwhile, _MOST), self._careful)
         self._sample = statistics_sample(len(self._train.labels), settings.seed)
         # In memory, so that a run can still be saved when its photos have gone.
         self._pixels = self._train.plain(self._sample[: self._careful]) if layers else np.zeros(0)

@@ -83,8 +83,7 @@ class Variables:
                 self.build(
                     self._images, Mode(False, layers.Statistics("update", measured=measured))
                 )
-        settings, dataset = self._start.settings, self._start.dataset
-        self._statistics = FreshStatistics(settings, dataset, self._images, measured)
+        self._statistics = FreshStatistics(self._start, self._images, measured)
 
     def _others(self) -> dict[str, tf.Variable]:
         """The optimiser's state, and whatever else train_operation has made."""
