@@ -15,8 +15,10 @@ from helpers import (
 )
 from PIL import Image
 
+import cifar10_input
 from hyper_parameters import UserError
-from trainkit.data import cifar
+from trainkit.data import cifar, shapes
+from trainkit.data.batches import statistics_sample
 from trainkit.model import loading
 from trainkit.runs import tensor_files
 from trainkit.runtime import tf
@@ -94,6 +96,31 @@ def test_init_from_keeps_the_body_and_replaces_the_head(trained, command, make_p
         "Continuing" in command(version="same", dataset="shapes", **flags | {"train_steps": 2}).err
     )
     assert "ResNet-8" in command(dataset="shapes", num_residual_blocks=3, **flags, status=1).err
+
+
+def test_a_short_run_from_trained_weights_measures_statistics_on_many_images(train):
+    train(train_steps=1, init_lr=1e-12, report_freq=100)
+    train(train_steps=1, init_lr=1e-12, version="b", init_from="logs_a")
+    images, _ = shapes.generate(6000, seed=0)
+    sample = cifar10_input.whitening_image(images[statistics_sample(6000, 0)[:1000]])
+    arrays = arrays_of("logs_b")
+    convolved = tf.nn.conv2d(sample, arrays["conv0/conv"], 1, "SAME")
+    np.testing.assert_allclose(
+        arrays["conv0/moving_mean"], np.mean(convolved, (0, 1, 2)), atol=2e-5
+    )
+
+
+def test_images_that_the_weights_have_seen_cannot_be_held_out(toy):
+    toy(validation_size=100)
+    for flags in ({"init_from": "logs_a", "version": "b"}, {"is_use_ckpt": True, "train_steps": 9}):
+        assert "Use --validation_size=100," in toy(validation_size=101, **flags, status=1).err
+    assert "validation error" in toy(validation_size=100, init_from="logs_a", version="b").out
+
+
+@pytest.mark.parametrize("model", ["pretrained:cifar10", "pretrained:resnet32"])
+def test_a_shipped_model_has_seen_every_training_image(reference, command, model):
+    flags = {"init_from": model, "data_dir": reference / "cifar10", "validation_size": 5000}
+    assert "far too low" in command(**flags, train_steps=1, status=1).err
 
 
 def test_an_unfinished_run_is_called_so_and_an_untrained_one_must_be_named(trained, train, command):

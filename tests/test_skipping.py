@@ -80,8 +80,8 @@ def test_a_subclass_that_picks_or_reorders_its_images_is_refused(pick):
 
 
 def test_what_was_learnt_of_other_images_is_forgotten(command):
-    command(**SHAPES | {"train_steps": 5})
-    command("--is_use_ckpt", version="a", validation_size=300, train_steps=6)
+    command(**SHAPES | {"train_steps": 5, "validation_size": 300})
+    command("--is_use_ckpt", version="a", validation_size=0, train_steps=6)
     assert np.count_nonzero(arrays_of("logs_a")["skip_learnt/confidence"]) == 8
 
 

@@ -65,6 +65,25 @@ def taken_from(
     return arrays
 
 
+def require_unseen_validation(held: Checkpoint, dataset: Dataset, settings: Settings) -> None:
+    """For --validation_size. Photos that the weights have seen are left out when they are read."""
+    unseen = held.settings.get("validation_size", 0)
+    if dataset.photos or settings.validation_size <= unseen:
+        return
+    if not held.settings and held.description.class_names == dataset.class_names:
+        note(
+            f"{held.source} does not record its training images. If, like the original, it "
+            "trained on all of them, the validation error will be far too low."
+        )
+    is_same_data = held.description.fingerprint in ("", dataset.fingerprint)
+    if held.settings.get("dataset") == settings.dataset and is_same_data:
+        raise UserError(
+            f"{held.source} has trained on images that --validation_size="
+            f"{settings.validation_size} would hold out, so their error would be far too low.\n"
+            f"Use --validation_size={unseen}, or weights from a run that held out as many."
+        )
+
+
 def trained_names(settings: Settings, declared: Mapping[str, Weight]) -> list[str]:
     trainable = {name: weight for name, weight in declared.items() if weight.trainable}
     if trains_head_only(settings):

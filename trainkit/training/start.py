@@ -101,6 +101,8 @@ def _decide(flags: Flags, code: CodeDigests, run: Run, cluster: Cluster) -> Star
         if not earlier:  # A new run fits photos to the network in its own way.
             seen = Seen(seen.split, seen.photos, seen.looks)
         dataset = sources.load(settings, seen)
+        if previous:
+            first_weights.require_unseen_validation(previous, dataset, settings)
         network = network_of(settings, len(dataset.class_names), head_inputs)
         declared = weights.declare(network, settings.seed)
         if earlier:
