@@ -317,11 +317,12 @@ def test_on_a_terminal_sentences_are_wrapped_and_rows_are_not(monkeypatch):
 @pytest.mark.parametrize(
     ("columns", "expected"),
     [
-        (80, ["group      error  remark", "a network  8.00%  has not ended"]),
-        (30, ["  error", "a network: has not ended", "  8.00%"]),
+        (80, ["group      error  remark", "a network  8.00%  needs --train-more"]),
+        (30, ["  error", "a network: needs --train-more", "  8.00%"]),
+        (24, ["  error", "a network: needs", "    --train-more", "  8.00%"]),
     ],
 )
 def test_a_table_too_wide_for_the_terminal_puts_text_above_numbers(monkeypatch, columns, expected):
     monkeypatch.setattr(tables, "terminal_width", lambda stream: columns)
-    lines = tables.aligned(["group", "error", "remark"], [["a network", "8.00%", "has not ended"]])
-    assert list(lines) == expected
+    row = ["a network", "8.00%", "needs --train-more"]
+    assert list(tables.aligned(["group", "error", "remark"], [row])) == expected

@@ -15,13 +15,14 @@ def show(lines: Iterable[str]) -> None:
         encoding = sys.stdout.encoding or "utf-8"  # On Windows, it may lack a name's letters.
         text = printable(line).encode(encoding, "backslashreplace").decode(encoding)
         is_sentence = text.endswith((".", ":"))  # Rows of a table, a CSV or JSON stay whole.
-        print(_wrapped(text, sys.stdout) if is_sentence else text)
+        print(wrapped(text, terminal_width(sys.stdout)) if is_sentence else text)
     sys.stdout.flush()
 
 
 def note(message: str) -> None:
     try:
-        lines = (_wrapped(printable(line), sys.stderr) for line in message.split("\n"))
+        width = terminal_width(sys.stderr)
+        lines = (wrapped(printable(line), width) for line in message.split("\n"))
         tqdm.write("\n".join(lines), file=sys.stderr)
         sys.stderr.flush()
     except OSError:  # The terminal or the pipe has gone. The work is worth more than the note.
@@ -33,9 +34,9 @@ def terminal_width(stream: TextIO) -> int:
     return os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
 
 
-def _wrapped(line: str, stream: TextIO) -> str:
+def wrapped(line: str, width: int) -> str:
     """A terminal would break it in the middle of a word. In a log it stays one line, for grep."""
-    if not 20 < (width := terminal_width(stream)) < len(line):
+    if not 20 < width < len(line):
         return line
     return textwrap.fill(
         line, width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False

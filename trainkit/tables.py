@@ -5,12 +5,11 @@ import csv
 import io
 import re
 import sys
-import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from trainkit.console import printable, terminal_width
+from trainkit.console import printable, terminal_width, wrapped
 from trainkit.errors import UserError
 
 DELIMITERS = ",;\t|"
@@ -76,7 +75,7 @@ def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[st
         ]
         if is_too_wide:
             if row is not texts[0]:
-                yield from textwrap.wrap(": ".join(row[i] for i in words if row[i]), room)
+                yield from wrapped(": ".join(row[i] for i in words if row[i]), room).split("\n")
             cells = ["", *(cell for i, cell in enumerate(cells) if i not in words)]
         yield "  ".join(cells).rstrip()
 
