@@ -131,7 +131,8 @@ def _band(group: Group) -> plots.Band:
         label += " (training error of hard images)"
     if not group.first.settings and len(steps) >= _SMOOTHED_FROM:
         label, train, held = f"{label} (mean of {_WINDOW} rows)", _smoothed(train), _smoothed(held)
-    return plots.Band(label, steps[: held.shape[1]], train, held)
+        steps = steps[: held.shape[1]]
+    return plots.Band(label, steps, train, held)
 
 
 def _write(output: str, groups: list[Group], summaries: list[dict[str, Any]]) -> None:
