@@ -99,7 +99,7 @@ def test_init_from_keeps_the_body_and_replaces_the_head(trained, command, make_p
 
 
 def test_a_short_run_from_trained_weights_measures_statistics_on_many_images(train):
-    train(train_steps=1, init_lr=1e-12, report_freq=100)
+    train(train_steps=1, init_lr=1e-12)
     train(train_steps=1, init_lr=1e-12, version="b", init_from="logs_a")
     images, _ = shapes.generate(6000, seed=0)
     sample = cifar10_input.whitening_image(images[statistics_sample(6000, 0)[:1000]])
@@ -115,6 +115,13 @@ def test_images_that_the_weights_have_seen_cannot_be_held_out(toy):
     for flags in ({"init_from": "logs_a", "version": "b"}, {"is_use_ckpt": True, "train_steps": 9}):
         assert "Use --validation_size=100," in toy(validation_size=101, **flags, status=1).err
     assert "validation error" in toy(validation_size=100, init_from="logs_a", version="b").out
+
+
+def test_weights_of_unknown_origin_may_have_seen_the_held_out_images(trained, command):
+    write_cifar_pickles("data")
+    save_plainly(as_the_original_saves(trained), "old/model.ckpt-89")
+    result = command(init_from="old", data_dir="data", validation_size=10, train_steps=1)
+    assert "does not record its training images" in result.err
 
 
 @pytest.mark.parametrize("model", ["pretrained:cifar10", "pretrained:resnet32"])
