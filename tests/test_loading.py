@@ -145,6 +145,13 @@ def test_an_unfinished_run_is_called_so_and_an_untrained_one_must_be_named(train
     assert "unfinished" not in command("predict", "a.png", test_ckpt_path=trained).err
 
 
+def test_a_checkpoint_that_overrules_the_version_is_named(trained, command):
+    Path("logs_a").symlink_to(trained)
+    assert "and not the run" not in command("inspect", version="a", test_ckpt_path="logs_a").err
+    overruled = command("inspect", version="b", test_ckpt_path="logs_a").err
+    assert "Using logs_a/model.ckpt-89, and not the run of --version=b." in overruled
+
+
 def test_ten_classes_are_not_called_cifars_if_other_data_is_given(trained, command):
     save_plainly(as_the_original_saves(trained), "fork/model.ckpt-89")
     Image.new("RGB", (9, 9)).save("a.png")
