@@ -166,7 +166,7 @@ class Train:
                         "Your train_operation makes variables, which steps of different image "
                         "sizes would not share. Add --small_images=, with nothing after it."
                     )
-            self.variables.build_validation()
+            self.variables.build_validation(self._checked_batch)
 
     def _replica_step(self, image_size: int) -> StepResult:
         """One replica's part of a step: the network, the loss and the update."""
@@ -249,19 +249,22 @@ class Train:
 
     def batch(self, step: int) -> Batch:
         """This worker's share of a step's batch."""
-        settings, skipping, size = self.settings, self.variables.skipping, self.dataset.input_size
         worker, workers = self.cluster.worker, self.cluster.num_workers
-        check = functools.partial(
-            edits.checked,
-            shape=[settings.train_batch_size // workers, size, size, 3],
-            network=self.variables.network,
-            thoroughly=step == 0,
-        )
-        chance = batches.Step(settings.seed, step, worker, workers, skipping)
-        batch = self.make_batch(settings, self.dataset.train, chance, check)
-        if skipping:
+        chance = batches.Step(self.settings.seed, step, worker, workers, self.variables.skipping)
+        batch = self._checked_batch(chance)
+        if chance.skipping:
             edits.check_choice(chance, self.dataset.train.labels, batch.labels)
         return batch._replace(choice=chance.choice)
+
+    def _checked_batch(self, step: batches.Step) -> Batch:
+        size = self.dataset.input_size
+        check = functools.partial(
+            edits.checked,
+            shape=[self.settings.train_batch_size // step.workers, size, size, 3],
+            network=self.variables.network,
+            thoroughly=step.number == 0,
+        )
+        return self.make_batch(self.settings, self.dataset.train, step, check)
 
     def make_batch(
         self,

@@ -17,8 +17,7 @@ from PIL import Image
 
 import cifar10_input
 from hyper_parameters import UserError
-from trainkit.data import cifar, shapes
-from trainkit.data.batches import statistics_sample
+from trainkit.data import batches, cifar, shapes
 from trainkit.model import loading
 from trainkit.runs import tensor_files
 from trainkit.runtime import tf
@@ -100,9 +99,10 @@ def test_init_from_keeps_the_body_and_replaces_the_head(trained, command, make_p
 
 def test_a_short_run_from_trained_weights_measures_statistics_on_many_images(train):
     train(train_steps=1, init_lr=1e-12)
-    train(train_steps=1, init_lr=1e-12, version="b", init_from="logs_a")
+    train(train_steps=1, init_lr=1e-12, version="b", init_from="logs_a", augment="none")
     images, _ = shapes.generate(6000, seed=0)
-    sample = cifar10_input.whitening_image(images[statistics_sample(6000, 0)[:1000]])
+    with batches.Step(0, 0).drawing():
+        sample = cifar10_input.whitening_image(images[batches.rows(6000, 1000)])
     arrays = arrays_of("logs_b")
     convolved = tf.nn.conv2d(sample, arrays["conv0/conv"], 1, "SAME")
     np.testing.assert_allclose(

@@ -112,12 +112,21 @@ def test_full_validation_scores_each_image_once(toy, command):
     assert events["val_loss"][-1][1] == pytest.approx(scores["loss"], rel=1e-5)
 
 
-def test_every_checkpoint_has_the_statistics_of_its_own_weights(train, command):
+@pytest.mark.parametrize("augment", ["crop,flip", "cutout,mixup"])
+def test_every_checkpoint_has_its_weights_statistics_on_the_images_as_trained(
+    train, monkeypatch, augment
+):
+    fed, update = [], Train.step
+
+    def recorded(self, step, batch):
+        fed.append(batch.inputs)
+        return update(self, step, batch)
+
+    monkeypatch.setattr(Train, "step", recorded)
+    write_cifar_pickles("cifar10_data")  # 100 images.
     flags = {"dataset": "cifar10", "train_steps": 4, "checkpoint_secs": 0, "init_lr": 1}
-    written = write_cifar_pickles("cifar10_data")
-    pixels = np.concatenate([images for images, _ in list(written.values())[:5]])
-    train(**TOY, **flags)
-    patches = (pixels / 127.5 - 1).reshape(-1, 8, 4, 8, 4, 3)
+    train(**TOY, **flags, train_batch_size=30, augment=augment)
+    patches = (np.concatenate(fed)[:100] / 127.5 - 1).reshape(-1, 8, 4, 8, 4, 3)
     for step in (0, 2, 3):
         stored = arrays_of(f"logs_a/model.ckpt-{step}")
         responses = np.einsum("nyixjc,ijco->nyxo", patches, stored["only/conv"]).reshape(-1, 6)

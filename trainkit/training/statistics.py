@@ -1,19 +1,26 @@
 """Gives batch norm the statistics of the present weights, before they are validated or saved.
 
-Moving averages would lag behind the weights. A fixed sample also keeps resuming exact.
+Moving averages would lag behind the weights. The sample is the run's first batches, so resuming
+stays exact. They must be augmented: the network has learnt to expect their statistics, and black
+padding alone changes those enough to cost three points of error.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from trainkit.console import note
-from trainkit.data.batches import statistics_sample
+from trainkit.data.batches import Batch, Step
 from trainkit.errors import UserError
 from trainkit.nn.layers import Measured
 from trainkit.nn.statistics import measure
 from trainkit.runtime import tf
 from trainkit.training.start import Start
+
+BatchOf = Callable[[Step], Batch]
 
 _FEWEST_IN_A_BATCH = 32
 _MOST = 5000
@@ -28,9 +35,12 @@ def setter(variable: tf.Variable) -> tuple[tf.Tensor, tf.Operation]:
 class FreshStatistics:
     """`layers` are those of a copy of the network on `images`, which normalises by the batch."""
 
-    def __init__(self, start: Start, images: tf.Tensor, layers: list[Measured]) -> None:
+    def __init__(
+        self, start: Start, images: tf.Tensor, layers: list[Measured], batch_of: BatchOf
+    ) -> None:
         settings, dataset = start.settings, start.dataset
-        self._settings, self._train = settings, dataset.train
+        self._settings, self._available = settings, len(dataset.train.labels)
+        self._batch = functools.lru_cache(1)(lambda step: batch_of(Step(settings.seed, step)))
         self._images, self._layers, self._last = images, layers, (-1, 0)
         self._setters = dict(setter(variable) for layer in layers for variable in layer.stored)
         # Two batches cost less than one step. Small images give few values each, and cost little.
@@ -40,9 +50,9 @@ class FreshStatistics:
         if start.first.description.first_weights:  # Good weights would show a small sample's noise.
             worthwhile = max(worthwhile, len(dataset.validation.labels))
         self._final = max(min(worthwhile, _MOST), self._careful)
-        self._sample = statistics_sample(len(self._train.labels), settings.seed)
         # In memory, so that a run can still be saved when its photos have gone.
-        self._pixels = self._train.plain(self._sample[: self._careful]) if layers else np.zeros(0)
+        held = np.arange(min(self._careful, self._available))
+        self._pixels = self._made(held) if layers else np.zeros(0)
 
     def refresh(self, session: tf.Session, steps_done: int, *, careful: bool) -> None:
         count = self._careful if careful else self._quick
@@ -57,7 +67,7 @@ class FreshStatistics:
     def _measure(self, session: tf.Session, steps_done: int, count: int) -> None:
         if not self._layers or self._last == (steps_done, count):
             return
-        places = np.arange(min(count, len(self._sample)))
+        places = np.arange(min(count, self._available))
         size = max(self._settings.train_batch_size, _FEWEST_IN_A_BATCH)
         batches = map(self._load, np.array_split(places, max(len(places) // size, 1)))
         values = measure(session, self._layers, self._images, batches)
@@ -65,5 +75,9 @@ class FreshStatistics:
         self._last = steps_done, count
 
     def _load(self, places: np.ndarray) -> np.ndarray:
-        is_held = places[-1] < len(self._pixels)
-        return self._pixels[places] if is_held else self._train.plain(self._sample[places])
+        return self._pixels[places] if places[-1] < len(self._pixels) else self._made(places)
+
+    def _made(self, places: np.ndarray) -> np.ndarray:
+        steps, rows = np.divmod(places, self._settings.train_batch_size)
+        pairs = zip(steps.tolist(), rows, strict=True)
+        return np.stack([self._batch(step).inputs[row] for step, row in pairs])

@@ -23,7 +23,7 @@ from trainkit.training import calibration
 from trainkit.training.cluster import Cluster
 from trainkit.training.first_weights import trained_names
 from trainkit.training.start import Start
-from trainkit.training.statistics import FreshStatistics, setter
+from trainkit.training.statistics import BatchOf, FreshStatistics, setter
 
 _TRAINED_PER_SCORED = 25  # Images between two reports. So the steady error costs under 2% of a run.
 
@@ -70,7 +70,7 @@ class Variables:
             )
         return self._weights[name]
 
-    def build_validation(self) -> None:
+    def build_validation(self, batch_of: BatchOf) -> None:
         with tf.name_scope("validation"):
             self._images = self.placeholder()
             self.outputs = self.build(self._images, Mode())
@@ -83,7 +83,7 @@ class Variables:
                 self.build(
                     self._images, Mode(False, layers.Statistics("update", measured=measured))
                 )
-        self._statistics = FreshStatistics(self._start, self._images, measured)
+        self._statistics = FreshStatistics(self._start, self._images, measured, batch_of)
 
     def _others(self) -> dict[str, tf.Variable]:
         """The optimiser's state, and whatever else train_operation has made."""
