@@ -4,7 +4,6 @@ import functools
 import hashlib
 import inspect
 import io
-import itertools
 import json
 import os
 import pickle
@@ -18,7 +17,7 @@ import numpy as np
 from forking import Process
 from PIL import Image
 
-from trainkit.data import shapes
+from trainkit.data import batches, shapes
 from trainkit.runtime import tf
 
 ROOT = Path(__file__).parent.parent
@@ -146,10 +145,9 @@ def settings_of(version):
 
 def in_file_order(rows_at):
     """A generate_augment_train_batch that takes the given images of each step, as they are."""
-    steps = itertools.count()
 
     def generate(self, data, labels, count):
-        rows = rows_at(next(steps), count)
+        rows = rows_at(batches._STEP.get().number, count)
         return self.dataset.train.plain(rows), labels[rows]
 
     return generate

@@ -80,9 +80,10 @@ def assert_close(first, second):
 
 
 def test_two_replicas_on_equal_halves_match_one_on_a_half(train, monkeypatch):
+    # They come round every four steps, so both runs measure their statistics on the same images.
+    four = in_file_order(lambda step, count: np.resize(np.arange(4) + 4 * (step % 4), count))
+    monkeypatch.setattr(Train, "generate_augment_train_batch", four)
     for version, replicas in (("one", 1), ("two", 2)):
-        the_same_four = in_file_order(lambda step, count: np.resize(np.arange(4) + 4 * step, count))
-        monkeypatch.setattr(Train, "generate_augment_train_batch", the_same_four)
         train(
             **TOY,
             version=version,

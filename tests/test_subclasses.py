@@ -81,7 +81,9 @@ def test_an_override_runs_resumes_exactly_and_is_missed_if_left_out(trainer, fla
     fit(trainer, **flags | {"train_steps": 6, "version": "whole"})
     assert_same_run("a", "whole")
     fit(Train, **flags | {"version": "usual"})
-    assert events_of("logs_usual")["val_loss"][0] == events_of("logs_a")["val_loss"][0]
+    usual, own = (events_of(f"logs_{version}")["val_loss"][0][1] for version in ("usual", "a"))
+    # Other batches give batch norm slightly other statistics.
+    assert own == (pytest.approx(usual, rel=0.02) if trainer is AsTheOriginal else usual)
     assert first_loss("a") != first_loss("usual") or "only/conv/Adam" in arrays_of("logs_a")
 
 
