@@ -7,8 +7,8 @@ padding alone changes those enough to cost three points of error.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class FreshStatistics:
     ) -> None:
         settings, dataset = start.settings, start.dataset
         self._settings, self._available = settings, len(dataset.train.labels)
-        self._batch = functools.lru_cache(1)(lambda step: batch_of(Step(settings.seed, step)))
+        self._batch_of = batch_of
         self._images, self._layers, self._last = images, layers, (-1, 0)
         self._setters = dict(setter(variable) for layer in layers for variable in layer.stored)
         # Two batches cost less than one step. Small images give few values each, and cost little.
@@ -51,8 +51,8 @@ class FreshStatistics:
             worthwhile = max(worthwhile, len(dataset.validation.labels))
         self._final = max(min(worthwhile, _MOST), self._careful)
         # In memory, so that a run can still be saved when its photos have gone.
-        held = np.arange(min(self._careful, self._available))
-        self._pixels = self._made(held) if layers else np.zeros(0)
+        held = min(self._careful, self._available) if layers else 0
+        self._held = list(itertools.islice(self._first_images(), held))
 
     def refresh(self, session: tf.Session, steps_done: int, *, careful: bool) -> None:
         count = self._careful if careful else self._quick
@@ -67,17 +67,15 @@ class FreshStatistics:
     def _measure(self, session: tf.Session, steps_done: int, count: int) -> None:
         if not self._layers or self._last == (steps_done, count):
             return
-        places = np.arange(min(count, self._available))
+        total = min(count, self._available)
         size = max(self._settings.train_batch_size, _FEWEST_IN_A_BATCH)
-        batches = map(self._load, np.array_split(places, max(len(places) // size, 1)))
+        images = iter(self._held) if total <= len(self._held) else self._first_images()
+        parts = np.array_split(np.arange(total), max(total // size, 1))
+        batches = (np.stack([next(images) for _ in part]) for part in parts)
         values = measure(session, self._layers, self._images, batches)
         session.run([*self._setters.values()], dict(zip(self._setters, values, strict=True)))
         self._last = steps_done, count
 
-    def _load(self, places: np.ndarray) -> np.ndarray:
-        return self._pixels[places] if places[-1] < len(self._pixels) else self._made(places)
-
-    def _made(self, places: np.ndarray) -> np.ndarray:
-        steps, rows = np.divmod(places, self._settings.train_batch_size)
-        pairs = zip(steps.tolist(), rows, strict=True)
-        return np.stack([self._batch(step).inputs[row] for step, row in pairs])
+    def _first_images(self) -> Iterator[np.ndarray]:
+        for step in itertools.count():
+            yield from self._batch_of(Step(self._settings.seed, step)).inputs
