@@ -90,8 +90,8 @@ def load_for_use(settings: Settings) -> Checkpoint:
             "or try --test_ckpt_path=pretrained:cifar10."
         )
     checkpoint = loading.load_trained(settings.test_ckpt_path or folder, settings)
-    is_elsewhere = Path(checkpoint.source).resolve().parent != folder.resolve()
-    if settings.test_ckpt_path and "version" in settings.given and is_elsewhere:
+    named_twice = settings.test_ckpt_path and "version" in settings.given
+    if named_twice and Path(checkpoint.source).resolve().parent != folder.resolve():
         note(f"Using {checkpoint.source}, and not the run of --version={settings.version}.")
     if "model" in settings.given and (held := checkpoint.description.model) != settings.model:
         raise UserError(f"{checkpoint.source} holds a {held}. Leave --model={settings.model} out.")
