@@ -37,6 +37,13 @@ def first_loss(version):
     return events_of(f"logs_{version}")["train_loss"][0][1]
 
 
+def first_filters(version):
+    """Their histograms, from before the first update."""
+    events = tf.train.summary_iterator(str(min(Path(f"logs_{version}").glob("events.*"))))
+    values = [value for event in events if event.step == 0 for value in event.summary.value]
+    return [value.histo for value in values if value.tag.startswith("weights/")]
+
+
 class OwnLoss(Train):
     def loss(self, logits, labels):
         return tf.losses.sparse_softmax_cross_entropy(labels, logits)
@@ -81,9 +88,7 @@ def test_an_override_runs_resumes_exactly_and_is_missed_if_left_out(trainer, fla
     fit(trainer, **flags | {"train_steps": 6, "version": "whole"})
     assert_same_run("a", "whole")
     fit(Train, **flags | {"version": "usual"})
-    usual, own = (events_of(f"logs_{version}")["val_loss"][0][1] for version in ("usual", "a"))
-    # Other batches give batch norm slightly other statistics.
-    assert own == (pytest.approx(usual, rel=0.02) if trainer is AsTheOriginal else usual)
+    assert first_filters("a") == first_filters("usual") != []
     assert first_loss("a") != first_loss("usual") or "only/conv/Adam" in arrays_of("logs_a")
 
 
