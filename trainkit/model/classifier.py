@@ -193,7 +193,7 @@ def with_statistics(checkpoint: Checkpoint, data: Dataset) -> Checkpoint:
     zeros = {k: np.zeros(w.shape, np.float32) for k, w in declared.items() if not w.trainable}
     measured: list[layers.Measured] = []
     mode = Mode(statistics=layers.Statistics("update", measured=measured))
-    blank = dataclasses.replace(checkpoint, weights=checkpoint.weights | zeros)
+    blank = dataclasses.replace(checkpoint, weights=zeros | checkpoint.weights)
     with Classifier(blank, mode) as classifier:
         batches = map(data.train.plain, mixed_batches(data.train, STATISTICS_BATCH_SIZE, count))
         values = statistics.measure(classifier.session, measured, classifier.images, batches)

@@ -2,7 +2,7 @@
 
 Moving averages would lag behind the weights. The sample is the run's first batches, so resuming
 stays exact. They must be augmented: the network has learnt to expect their statistics, and black
-padding alone changes those enough to cost three points of error.
+padding alone changes those enough to add points of error (see benchmarks/batch_norm.py).
 """
 
 from __future__ import annotations
