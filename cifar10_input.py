@@ -96,7 +96,9 @@ def mixup(images: np.ndarray, labels: np.ndarray) -> batches.Batch:
 def after_cropping(images: np.ndarray, labels: np.ndarray) -> batches.Batch:
     if is_on("cutout"):
         images = np.stack([cutout(image) for image in images])
-    return mixup(images, labels) if is_on("mixup") else batches.Batch(images, labels)
+    if is_on("mixup") and not batches.is_for_statistics():  # Blends vary less than real images.
+        return mixup(images, labels)
+    return batches.Batch(images, labels)
 
 
 def training_statistics(images: Images, normalization: str) -> dict[str, np.ndarray]:

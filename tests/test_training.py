@@ -113,13 +113,15 @@ def test_full_validation_scores_each_image_once(toy, command):
 
 
 @pytest.mark.parametrize("augment", ["crop,flip", "cutout,mixup"])
-def test_every_checkpoint_has_its_weights_statistics_on_the_images_as_trained(
+def test_every_checkpoint_has_its_weights_statistics_on_the_images_as_trained_but_unblended(
     train, monkeypatch, augment
 ):
     fed, update = [], Train.step
 
     def recorded(self, step, batch):
-        fed.append(batch.inputs)
+        own, neighbours = batch.share, batch.inputs[np.arange(30) ^ 1]
+        assert (own < 1) == ("mixup" in augment)
+        fed.append((own * batch.inputs - (1 - own) * neighbours) / (2 * own - 1))
         return update(self, step, batch)
 
     monkeypatch.setattr(Train, "step", recorded)

@@ -38,6 +38,7 @@ class Step:
     worker: int = 0
     workers: int = 1
     skipping: Skipping | None = None
+    for_statistics: bool = False
     alternate_flips: bool = False
     choice: Choice | None = None
     crops: list[np.ndarray] = dataclasses.field(default_factory=list)
@@ -107,6 +108,12 @@ def mixup_chance() -> float:
     """One number for the whole batch."""
     step = _STEP.get()
     return np.random.default_rng([step.seed, _MIXUP, step.number] if step else None).random()
+
+
+def is_for_statistics() -> bool:
+    """Whether this batch is made to measure batch norm's statistics, and not to train on."""
+    step = _STEP.get()
+    return bool(step and step.for_statistics)
 
 
 def coin(axis: int) -> bool:

@@ -78,4 +78,4 @@ class FreshStatistics:
 
     def _first_images(self) -> Iterator[np.ndarray]:
         for step in itertools.count():
-            yield from self._batch_of(Step(self._settings.seed, step)).inputs
+            yield from self._batch_of(Step(self._settings.seed, step, for_statistics=True)).inputs
