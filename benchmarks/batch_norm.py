@@ -15,7 +15,7 @@ from trainkit.model.classifier import Classifier, with_statistics
 from trainkit.runs.checkpoint import Checkpoint
 from trainkit.settings import of_run
 
-COUNTS = 256, 5000
+COUNTS = 5000, 256
 
 
 def error(checkpoint: Checkpoint, data: Dataset, sample: np.ndarray) -> float:
@@ -31,14 +31,17 @@ def error(checkpoint: Checkpoint, data: Dataset, sample: np.ndarray) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="What --test_ckpt_path takes.")
-    checkpoint = loading.load(parser.parse_args().model)
+    parser.add_argument("--data_dir", default="cifar10_data")
+    arguments = parser.parse_args()
+    checkpoint = loading.load(arguments.model)
     settings = of_run(checkpoint.settings) if checkpoint.settings else Settings()  # The original.
     with FLAGS.showing(checkpoint.settings):
-        data = sources.load(settings, Seen())
-        steps = [Step(settings.seed, n) for n in range(COUNTS[-1] // settings.train_batch_size + 1)]
+        data = sources.load(dataclasses.replace(settings, data_dir=arguments.data_dir), Seen())
+        numbers = range(max(COUNTS) // settings.train_batch_size + 1)
+        steps = [Step(settings.seed, number, for_statistics=True) for number in numbers]
         batches = [Train().make_batch(settings, data.train, step).inputs for step in steps]
-        plain = data.train.plain(np.arange(COUNTS[-1]))
-        for kind, images in {"unaugmented": plain, "augmented": np.concatenate(batches)}.items():
+        plain = data.train.plain(np.arange(max(COUNTS)))
+        for kind, images in {"augmented": np.concatenate(batches), "unaugmented": plain}.items():
             for count in COUNTS:
                 print(f"{count:,} {kind} images: {error(checkpoint, data, images[:count]):.2%}")
 
