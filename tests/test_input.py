@@ -25,7 +25,7 @@ FOLDER = "data/cifar-10-batches-py"
 
 def batch_at(step, images, batch_size, padding=0, seed=0, alternate_flips=False):
     FLAGS.padding_size, data = padding, cifar10_input.TrainData(images, padding)
-    with batches.Step(seed, step, alternate_flips).drawing():
+    with batches.Step(seed, step, alternate_flips=alternate_flips).drawing():
         return batches.Batch(*Train().generate_augment_train_batch(data, images.labels, batch_size))
 
 
@@ -92,6 +92,7 @@ def test_alternating_flips_mirror_each_image_in_every_other_epoch():
         batch_at(step, InMemory(pixels, np.arange(9)), 9, alternate_flips=True) for step in (4, 5)
     ]
     first, second = (batch.inputs[np.argsort(batch.labels)] for batch in both)
+    assert first.shape == pixels.shape
     np.testing.assert_equal(first, second[:, :, ::-1])
 
 
