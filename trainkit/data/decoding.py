@@ -150,6 +150,7 @@ def _jpeg_without_its_end(content: bytes, enough: int | None) -> Any:
     image = _open(content.rstrip(b"\0") + b"\xff\xd9", enough)
     with contextlib.suppress(OSError):
         image.load()
+    image.tile = []  # Keeps what was decoded. Pillow 13.1 would try again, and fail again.
     last = np.array(image.getpixel((-1, -1)))
     if not last.any() or (abs(last - 128) <= 1).all():  # Never written, or filled in with grey.
         raise OSError("it is truncated or damaged")
