@@ -128,7 +128,9 @@ def test_other_tiffs_keep_their_colours():
         tifffile.imwrite("a.tif", np.full((4, 4, 4), colour, np.uint16) * 257, extrasamples=[alpha])
         assert (pixels("a.tif") == (204, 204, 255)).all()
     for mode in ("YCbCr", "LAB", "P"):
-        Image.new("RGB", (16, 8), (204, 51, 102)).convert(mode).save("a.tif")
+        needs_libtiff = mode == "YCbCr" and int(Image.__version__.split(".")[0]) < 13
+        image = Image.new("RGB", (16, 8), (204, 51, 102)).convert(mode)
+        image.save("a.tif", compression="tiff_lzw" if needs_libtiff else None)
         assert abs(pixels("a.tif") - (204, 51, 102)).max() <= 3, mode
 
 
